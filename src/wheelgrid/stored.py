@@ -47,11 +47,14 @@ class Document(Value):
             raise ConfigError(f"{origin} has no format number, so wheelgrid did not write it.", again)
         if version > FORMAT:
             raise ConfigError(
-                f"{origin} has format {version}, and this wheelgrid reads up to {FORMAT}.", "Upgrade wheelgrid."
+                f"{origin} has format {version}, and this wheelgrid reads up to {FORMAT}.",
+                "Upgrade wheelgrid.",
             )
         try:
             return cls.model_validate(data)
         except ValidationError as error:
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"]))
-            raise ConfigError(f"{origin} is damaged or of another kind: {where}: {first['msg']}.", again) from error
+            raise ConfigError(
+                f"{origin} is damaged or of another kind: {where}: {first['msg']}.", again
+            ) from error

@@ -1,0 +1,41 @@
+"""Keeping keys and passwords out of processes, logs, records and messages."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+_PASSWORD_IN_URL = re.compile(r"(?<=://)[^/\s@]{1,512}@")
+_SECRET_NAME = re.compile(r"SECRET|TOKEN|PASSWORD|PASSWD|CREDENTIAL|(ACCESS|API|PRIVATE)_?KEY", re.IGNORECASE)
+_STORAGE_KEY_NAME = re.compile(
+    r"(BOS|BCE|AWS)_\w*(KEY|TOKEN|CREDENTIAL|PROFILE|CONFIG_FILE)\w*", re.IGNORECASE
+)
+# Anything shorter would also hide ordinary words and numbers.
+_SHORTEST_SECRET = 8
+
+
+def is_storage_key(name: str) -> bool:
+    return bool(_STORAGE_KEY_NAME.fullmatch(name))
+
+
+def without_passwords(text: str) -> str:
+    return _PASSWORD_IN_URL.sub("", text)
+
+
+@dataclass(frozen=True, repr=False)
+class Redactor:
+    """Hides the values of secret-looking variables, and passwords in addresses."""
+
+    values: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, environ: Mapping[str, str]) -> Self:
+        values = {
+            v for name, v in environ.items() if _SECRET_NAME.search(name) and len(v) >= _SHORTEST_SECRET
+        }
+        return cls(tuple(sorted(values, key=len, reverse=True)))
+
+    def __call__(self, text: str) -> str:
+        for value in self.values:
+            text = text.replace(value, "***")
+        return without_passwords(text)

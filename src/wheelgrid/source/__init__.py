@@ -1,0 +1,1 @@
+"""The user's checkout: reading it, and copying it. Nothing here writes to it."""

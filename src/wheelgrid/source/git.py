@@ -1,0 +1,80 @@
+"""Running git."""
+
+import os
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from wheelgrid.errors import CellError, ConfigError, InfrastructureError
+
+# Only these reach git: a GIT_DIR or GIT_INDEX_FILE left by a hook would point it at the wrong repository.
+_INHERITED = (
+    "PATH",
+    "HOME",
+    "XDG_CONFIG_HOME",
+    "TMPDIR",
+    "SUDO_UID",
+    "GIT_CONFIG_GLOBAL",
+    "GIT_CONFIG_NOSYSTEM",
+)
+_OPTIONS = ("safe.directory=*", "core.fsmonitor=false", "core.hooksPath=/dev/null", "gc.auto=0")
+
+
+@dataclass(frozen=True)
+class Git:
+    root: Path
+
+    def run(self, *arguments: str, env: Mapping[str, str] = {}, stdin: bytes = b"") -> bytes:
+        result = self._spawn(arguments, env, stdin)
+        if result.returncode:
+            message = result.stderr.decode(errors="replace").strip()
+            kind = InfrastructureError if "No space left" in message else CellError
+            raise kind(
+                f"git {arguments[0]} failed in {self.root}: {message.splitlines()[0] if message else ''}"
+            )
+        return result.stdout
+
+    def text(self, *arguments: str) -> str:
+        return os.fsdecode(self.run(*arguments)).removesuffix("\n")
+
+    def names(self, *arguments: str, env: Mapping[str, str] = {}) -> list[str]:
+        """The output of a command that was given -z."""
+        return [os.fsdecode(name) for name in self.run(*arguments, env=env).split(b"\0") if name]
+
+    def answer(self, *arguments: str) -> str | None:
+        """The output, or None where git says no."""
+        result = self._spawn(arguments, {}, b"")
+        return None if result.returncode else os.fsdecode(result.stdout).removesuffix("\n")
+
+    def commit_of(self, revision: str) -> str | None:
+        return self.answer("rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
+
+    def is_ancestor(self, older: str, newer: str) -> bool:
+        return self.answer("merge-base", "--is-ancestor", "--end-of-options", older, newer) is not None
+
+    def _spawn(
+        self, arguments: tuple[str, ...], env: Mapping[str, str], stdin: bytes
+    ) -> subprocess.CompletedProcess[bytes]:
+        inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        options = [word for option in _OPTIONS for word in ("-c", option)]
+        try:
+            return subprocess.run(
+                ["git", *options, "-C", str(self.root), *arguments],
+                env={**inherited, "GIT_OPTIONAL_LOCKS": "0", "LC_ALL": "C", **env},
+                input=stdin,
+                capture_output=True,
+            )
+        except FileNotFoundError as error:
+            raise InfrastructureError("git is not installed.", "Install git, and put it on PATH.") from error
+
+
+def find_checkout(given: Path | None) -> Path:
+    start = (given or Path()).absolute()
+    root = Git(start).answer("rev-parse", "--show-toplevel")
+    if not root:
+        raise ConfigError(
+            f"{start} is not in a git checkout.",
+            "Name one with --source, or run `git init` there and commit.",
+        )
+    return Path(root)

@@ -1,0 +1,212 @@
+"""The state of a checkout: its commit, its submodules and its uncommitted changes."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from wheelgrid.errors import ConfigError, PublishRefusedError
+from wheelgrid.event import Event
+from wheelgrid.files import sha256_of_value
+from wheelgrid.records import Source
+from wheelgrid.source.git import Git
+
+MAX_UNCOMMITTED_BYTES = 256_000_000
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    source: Source
+    patch: bytes
+    # Every tracked and untracked file that git does not ignore, those of submodules too.
+    files: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Repository:
+    """The checkout itself, or a submodule that is checked out."""
+
+    git: Git
+    prefix: str
+    commit: str
+    tracked: list[str]
+    # The commit that the index gives each submodule.
+    gitlinks: dict[str, str]
+
+
+def take_snapshot(checkout: Path, ignore: Sequence[Path] = ()) -> Snapshot:
+    """`ignore` names wheelgrid's own folders, in case they lie inside the checkout."""
+    git = Git(checkout)
+    commit = git.commit_of("HEAD")
+    if not commit:
+        raise ConfigError(f"{checkout} has no commit yet.", "Commit the package first.")
+    ignored = tuple(
+        f"{p.resolve().relative_to(checkout)}/" for p in ignore if p.resolve().is_relative_to(checkout)
+    )
+    repositories = list(_walk(git, "", commit))
+    submodules = {repository.prefix.rstrip("/"): repository.commit for repository in repositories[1:]}
+    patch, files, changed, missing = b"", set(), [], []
+    for repository in repositories:
+        edited, untracked = _changes(repository, ignored)
+        patch += _patch(repository, edited + untracked)
+        changed += [repository.prefix + path for path in edited + untracked]
+        files |= {
+            repository.prefix + path
+            for path in {*repository.tracked, *untracked}
+            - {path for path in edited if not os.path.lexists(repository.git.root / path)}
+        }
+        for path, wanted in repository.gitlinks.items():
+            if repository.prefix + path not in submodules:
+                missing.append(repository.prefix + path)
+            elif submodules[repository.prefix + path] != wanted:
+                changed.append(repository.prefix + path)
+    tips = set(git.text("for-each-ref", "--format=%(objectname)", "refs/heads", "refs/remotes").split())
+    source = Source(
+        commit=commit,
+        commit_time=int(git.text("show", "--no-show-signature", "-s", "--format=%ct", commit)),
+        branch=git.answer("symbolic-ref", "--quiet", "--short", "HEAD"),
+        tags=tuple(
+            git.text("for-each-ref", "--format=%(refname:strip=2)", "--merged", commit, "refs/tags").split()
+        ),
+        shallow=git.text("rev-parse", "--is-shallow-repository") == "true",
+        other_branches_sha256=sha256_of_value(sorted(tips - {commit})),
+        submodules=submodules,
+        missing_submodules=tuple(missing),
+        patch_sha256=hashlib.sha256(patch).hexdigest() if patch else None,
+        changed_paths=tuple(sorted(os.fsencode(path).decode(errors="replace") for path in changed)),
+    )
+    return Snapshot(source, patch, tuple(sorted(files)))
+
+
+def _walk(git: Git, prefix: str, commit: str) -> Iterator[_Repository]:
+    tracked = []
+    gitlinks = {}
+    for line in git.names("ls-files", "--stage", "-z"):
+        details, path = line.split("\t", 1)
+        if details.startswith("160000"):
+            gitlinks[path] = details.split()[1]
+        else:
+            tracked.append(path)
+    if gitlinks:
+        # A submodule that was moved and staged is still a change against the commit.
+        for line in git.names("ls-tree", "-z", commit, "--", *gitlinks):
+            details, path = line.split("\t", 1)
+            gitlinks[path] = details.split()[2]
+    yield _Repository(git, prefix, commit, tracked, gitlinks)
+    for path in gitlinks:
+        inner = Git(git.root / path)
+        if (inner.root / ".git").exists() and (head := inner.commit_of("HEAD")):
+            yield from _walk(inner, f"{prefix}{path}/", head)
+
+
+def _changes(repository: _Repository, ignored: tuple[str, ...]) -> tuple[list[str], list[str]]:
+    edited, untracked = [], []
+    status = (
+        "status",
+        "--porcelain",
+        "-z",
+        "--no-renames",
+        "--untracked-files=all",
+        "--ignore-submodules=all",
+    )
+    for line in repository.git.names(*status):
+        path = line[3:]
+        if not line.startswith("??"):
+            edited.append(path)
+        # A trailing slash marks an unrelated repository. Loading a noxfile leaves a __pycache__.
+        elif not (
+            path.endswith("/") or "__pycache__/" in path or (repository.prefix + path).startswith(ignored)
+        ):
+            untracked.append(path)
+    return edited, untracked
+
+
+def _patch(repository: _Repository, paths: list[str]) -> bytes:
+    if not paths:
+        return b""
+    git = repository.git
+    sizes = {path: (git.root / path).lstat().st_size for path in paths if os.path.lexists(git.root / path)}
+    if sum(sizes.values()) > MAX_UNCOMMITTED_BYTES:
+        raise ConfigError(
+            f"The uncommitted files hold more than {MAX_UNCOMMITTED_BYTES // 1_000_000} MB; "
+            f"the largest is {repository.prefix}{max(sizes, key=sizes.__getitem__)}.",
+            "Commit them, or list them in .gitignore.",
+        )
+    index, objects = (
+        git.root / path
+        for path in git.text("rev-parse", "--git-path", "index", "--git-path", "objects").split("\n")
+    )
+    # A private index and object store, so that nothing is written to the user's .git.
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "objects").mkdir()
+        if index.is_file():
+            shutil.copy2(index, Path(scratch, "index"))
+        Path(scratch, "objects", "info").mkdir()
+        Path(scratch, "objects", "info", "alternates").write_bytes(os.fsencode(objects) + b"\n")
+        env = {"GIT_INDEX_FILE": f"{scratch}/index", "GIT_OBJECT_DIRECTORY": f"{scratch}/objects"}
+        listed = b"\0".join(map(os.fsencode, paths))
+        git.run("update-index", "--add", "--remove", "--replace", "-z", "--stdin", env=env, stdin=listed)
+        prefixes = (f"--src-prefix=a/{repository.prefix}", f"--dst-prefix=b/{repository.prefix}")
+        difference = (
+            "diff-index",
+            "--cached",
+            "--patch",
+            "--binary",
+            "--full-index",
+            "--ignore-submodules=all",
+        )
+        return git.run(*difference, *prefixes, repository.commit, env=env)
+
+
+def check_head_belongs_to(event: Event, checkout: Path) -> None:
+    """A push must be at its very commit. A pull request may also be a merge that holds its commit."""
+    if not event.commit or event.kind not in ("pr", "push"):
+        return
+    git = Git(checkout)
+    head = git.commit_of("HEAD") or "no commit"
+    if head in (event.commit, git.commit_of(event.commit)):
+        return
+    problem = f"The checkout is at {head[:12]}, but {event.ci_name} is about {event.commit[:12]}."
+    if event.kind == "push":
+        raise PublishRefusedError(problem, "Check out the pushed commit.")
+    # A shallow clone hides the parents from merge-base, but the commit itself still names them.
+    header = git.text("cat-file", "commit", head).split("\n\n")[0].splitlines()
+    if f"parent {event.commit}" not in header and not git.is_ancestor(event.commit, head):
+        raise ConfigError(problem, "Check out the commit under review, or its merge commit.")
+
+
+@dataclass(frozen=True)
+class Changes:
+    """The files changed since the base, or else the doubt that makes every suite run."""
+
+    files: tuple[str, ...] = ()
+    doubt: str | None = None
+
+
+RUN_EVERYTHING = ("[test all]", "[ci full]")
+
+
+def find_changes(checkout: Path, snapshot: Snapshot, event: Event, base: str | None) -> Changes:
+    git = Git(checkout)
+    base = base or event.base
+    if event.kind == "push":
+        return Changes(doubt="a push proves everything that it may publish")
+    if not base:
+        return Changes(doubt="there is no --base to compare with")
+    fork = git.answer("merge-base", "--end-of-options", base, snapshot.source.commit)
+    if not fork:
+        hint = ", and the clone is shallow" if snapshot.source.shallow else ""
+        return Changes(doubt=f"'{base}' has no known commit in common with HEAD{hint}")
+    messages = git.text("log", "--no-show-signature", "--format=%B", "-n200", f"{fork}..HEAD")
+    for place, text in (("the pull request's title", event.title), ("a commit message", messages)):
+        if marker := next((marker for marker in RUN_EVERYTHING if marker in text.lower()), None):
+            return Changes(doubt=f"{place} says {marker}")
+    files = {*git.names("diff-tree", "-r", "-z", "--name-only", fork, "HEAD"), *snapshot.source.changed_paths}
+    if not files:
+        return Changes(doubt=f"nothing differs from '{base}', which may be the wrong base")
+    # A moved submodule may have changed any of its files.
+    moved = tuple(f"{path}/" for path in snapshot.source.submodules if path in files)
+    return Changes(tuple(sorted(files.union(path for path in snapshot.files if path.startswith(moved)))))
