@@ -1,0 +1,1 @@
+"""Checks judge what the readers found, and yield findings."""

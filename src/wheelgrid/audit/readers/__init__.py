@@ -1,0 +1,1 @@
+"""Readers return facts about files. They judge nothing, and run nothing."""
