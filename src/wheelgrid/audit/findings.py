@@ -20,6 +20,7 @@ CODES: dict[str, Literal["error", "warning"]] = {
     "machine": "error",
     "platform-tag": "error",
     "python-tag": "error",
+    "stable-abi": "error",
     "glibc": "error",
     "record": "error",
     "name-mismatch": "error",

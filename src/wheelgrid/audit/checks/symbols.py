@@ -27,13 +27,25 @@ def check_symbols(
             message = f"{member} links {listing(missing)}, which is not in {scope.description}."
             yield finding("library-missing", message, member)
         unresolved = scope.unresolved(library)
-        # With no framework, or with a library that could not be seen, absence proves less.
-        failed = [s for s in unresolved if framework and (not outside or scope.knows_namespace_of(s))]
+        failed = [
+            symbol
+            for symbol in unresolved
+            if framework
+            and (not _may_come_from(outside, library, symbol) or scope.knows_namespace_of(symbol))
+        ]
         if failed:
             yield from _explain(member, failed, scope)
         unchecked = sorted(set(unresolved) - set(failed))
         if not missing and (unchecked or outside):
             yield finding("symbols-unchecked", _why_unchecked(member, unchecked, outside, scope), member)
+
+
+def _may_come_from(outside: list[str], library: Library, symbol: str) -> bool:
+    """Whether a library that the audit cannot see may define the symbol."""
+    if not symbol.startswith("_Z"):
+        return bool(outside)
+    # A library with symbol versions, such as libnuma, would have left its version on the symbol.
+    return bool(set(outside) - {version.library for version in library.versions})
 
 
 class _Scope:
@@ -59,6 +71,7 @@ class _Scope:
         return (
             name in self._links
             or library_stem(name) in PLATFORM
+            or name.startswith("libpython3")
             or any(name in provider.exports.libraries for provider in self.providers)
         )
 

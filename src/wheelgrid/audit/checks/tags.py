@@ -8,6 +8,7 @@ from packaging.tags import compatible_tags, cpython_tags
 
 from wheelgrid.audit.expectation import Expectation
 from wheelgrid.audit.findings import Finding, finding, listing
+from wheelgrid.audit.known import is_python_symbol
 from wheelgrid.audit.readers.contents import Contents
 from wheelgrid.axes import python_tag
 
@@ -22,6 +23,7 @@ def check_tags(wheel: Contents, expectation: Expectation) -> Iterator[Finding]:
     if expectation.python:
         yield from _check_installs_on(wheel, expectation.python)
     yield from _check_modules(wheel, expectation.python)
+    yield from _check_stable_abi(wheel)
 
 
 def _platforms(wheel: Contents) -> list[str]:
@@ -88,17 +90,44 @@ def _claim(wheel: Contents) -> str:
     return listing(sorted({f"{tag.interpreter}-{tag.abi}" for tag in wheel.tags}))
 
 
+def _exact_abis(wheel: Contents) -> set[str]:
+    """The CPythons that the wheel is tied to: none for an abi3 or py3 wheel."""
+    return {
+        tag.interpreter if tag.abi == "none" else tag.abi.rstrip("dm")
+        for tag in wheel.tags
+        if tag.interpreter.startswith("cp") and not tag.abi.startswith("abi3")
+    }
+
+
+def _check_stable_abi(wheel: Contents) -> Iterator[Finding]:
+    if _exact_abis(wheel):
+        return
+    for member, library in wheel.libraries.items():
+        match = _MODULE.fullmatch(member)
+        if not match or match[2] or f"PyInit_{match[1].rpartition('/')[2]}" not in library.exports:
+            continue
+        if unstable := sorted(set(filter(is_python_symbol, library.imports)) - _stable_symbols()):
+            yield finding(
+                "stable-abi",
+                f"{member} uses {listing(unstable)} from outside Python's stable ABI, "
+                f"but the wheel is tagged {_claim(wheel)}.",
+                member,
+            )
+
+
+def _stable_symbols() -> set[str]:
+    import abi3info  # type: ignore[import-untyped]
+
+    return {symbol.name for symbol in (*abi3info.FUNCTIONS, *abi3info.DATAS)}
+
+
 def _check_modules(wheel: Contents, python: str | None) -> Iterator[Finding]:
     # For each module, its files by the ABI in their names; None loads on any Python.
     modules: dict[str, dict[str | None, str]] = defaultdict(dict)
     for member in wheel.libraries:
         if match := _MODULE.fullmatch(member):
             modules[match[1]][f"cp{match[2]}" if match[2] else None] = member
-    exact = {
-        tag.interpreter if tag.abi == "none" else tag.abi.rstrip("dm")
-        for tag in wheel.tags
-        if tag.interpreter.startswith("cp") and tag.abi != "abi3"
-    }
+    exact = _exact_abis(wheel)
     required = exact or ({python_tag(python)} if python else set())
     for files in modules.values():
         # A wheel for many Pythons may carry a file for each; a single one cannot serve them all.
