@@ -1,0 +1,70 @@
+"""Turns a failed command's log into a cause that a person can act on."""
+
+import io
+import signal
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TextIO
+
+from wheelgrid.causes import fallback, installers, machine, pytest_report, toolchain, tracebacks
+from wheelgrid.causes.clues import Cause, Clue, Weight
+from wheelgrid.causes.log import Log, presentable
+
+__all__ = ["Cause", "explain", "explain_text"]
+
+# The first reader that knows a line decides what it means.
+_READERS = (
+    pytest_report.read,
+    tracebacks.read,
+    installers.read,
+    machine.read,
+    toolchain.read,
+    fallback.read,
+)
+# Only lines with one of these reach the readers, which keeps a huge log quick.
+_KEYWORDS = (
+    "error", "fatal", "fail", 'file "', "not found", "no such", "denied", "killed", "signal", "memory",
+    "bad_alloc", "no space", "quota", "resol", "unreachable", "not known", "undefined", "multiple def",
+    "ld:", "***", "\xd7",
+)  # fmt: skip
+_KILLED = (128 + signal.SIGKILL, -signal.SIGKILL)
+
+
+def explain(log: Path, exit_code: int, roots: Sequence[str] = ()) -> Cause:
+    """Find the first real error in `log`. Paths under any of `roots` are shown relative to it."""
+    try:
+        stream = log.open(encoding="utf-8", errors="replace")
+    except FileNotFoundError:
+        return explain_text("", exit_code)
+    with stream:
+        return _explain(stream, exit_code, roots)
+
+
+def explain_text(text: str, exit_code: int, roots: Sequence[str] = ()) -> Cause:
+    return _explain(io.StringIO(text, newline=None), exit_code, roots)
+
+
+def _explain(stream: TextIO, exit_code: int, roots: Sequence[str]) -> Cause:
+    log = Log(stream, roots)
+    clue = _best_clue(log)
+    if exit_code in _KILLED and not (clue and clue.cause.out_of_memory):
+        cause = machine.out_of_memory(f"the command was killed (exit code {exit_code})")
+    elif clue and clue.weight >= Weight.ERROR:
+        cause = clue.cause
+    else:
+        cause = fallback.conclude(clue, log, exit_code)
+    return replace(cause, text=presentable(cause.text))
+
+
+def _best_clue(log: Log) -> Clue | None:
+    best: Clue | None = None
+    for line in log.lines_with(_KEYWORDS):
+        if fallback.is_harmless(line):
+            continue
+        clue = next(filter(None, (read(line, log) for read in _READERS)), None)
+        if clue and (best is None or clue.outranks(best)):
+            best = clue
+            if best.weight is Weight.ROOT:
+                break
+    return best

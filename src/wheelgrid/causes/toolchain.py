@@ -1,0 +1,95 @@
+"""Errors of compilers, linkers, CMake and ninja."""
+
+import re
+from itertools import islice, takewhile
+
+from wheelgrid.causes import machine
+from wheelgrid.causes.clues import Cause, Clue, Weight
+from wheelgrid.causes.log import Log, indentation
+
+# gcc writes file:line:column, and nvcc file(line).
+_DIAGNOSTIC = re.compile(
+    r'(?P<file>[^:"]+?)(?::(?P<position>\d+(?::\d+)?)|\((?P<line>\d+)\)): '
+    r"(?P<message>(?:fatal |catastrophic |internal compiler )?[Ee]rror(?: #[\w-]+)?: .*)"
+)
+_MISSING_HEADER = re.compile(r'error: (?:(\S+): No such file or directory|cannot open source file "(.+)")$')
+_INSTANTIATION = re.compile(r"(\S+): +required from here$")
+_INCLUSION = re.compile(r"(?:In file included| +) from (\S+)[,:]$")
+_CUDA_TOOL = re.compile(r"(?:nvcc|ptxas|cicc|nvlink|fatbinary)(?: \S+, line \d+;)? (?:error|fatal) *:")
+_DRIVER = re.compile(
+    r"(?:\S*[/-])?(?:cc1plus|cc1|gcc|g\+\+|cc|c\+\+|clang|clang\+\+|<command-line>)(?:-\d+)?: "
+    r"(?:fatal |internal compiler )?error: (?!linker command failed)"
+)
+_LINKER = re.compile(r"(?:\S*[/-])?(?:ld|ld\.\w+|mold): (.*)")
+_BAD_SYMBOL = re.compile(r": (?:undefined reference to|multiple definition of) [`']")
+_LINKER_ERROR = re.compile(
+    r"^cannot |^(?:fatal )?error: |can not be used when|file format not|^unrecognized "
+)
+_MISSING_OBJECT = re.compile(r"\.o: No such file or directory$")
+_PROBE = re.compile(
+    r"conftest\.|_configtest|flagcheck\.|CMakeTmp|CMakeScratch|cmTC_|meson-private|/tmp/tmp\w{8}\.c(?:c|pp)?:"
+)
+
+
+def read(line: str, log: Log) -> Clue | None:
+    if line.startswith("CMake Error"):
+        return Clue(Weight.ERROR, _cmake_error(line, log))
+    if line.startswith(("ninja: error: ", "ninja: fatal: ")) and "subcommand failed" not in line:
+        return Clue(Weight.ERROR, Cause(line))
+    clue = _compiler_error(line, log) or _linker_error(line)
+    # A linker names the object on the line before its error.
+    if clue and any(
+        _PROBE.search(text) for text in islice(log.behind(), 2 if _BAD_SYMBOL.search(line) else 1)
+    ):
+        return None
+    return clue
+
+
+def _compiler_error(line: str, log: Log) -> Clue | None:
+    if match := _DIAGNOSTIC.match(line):
+        text = f"{match['file']}:{match['position'] or match['line']}: {match['message']}"
+        if header := _MISSING_HEADER.search(line):
+            name = header[1] or header[2]
+            text += (
+                f"\nAdd what provides {name} to the build image or `build.requires`, or fix the include path."
+            )
+        elif origin := _origin(match["file"], log):
+            text += f"\nreached from {origin}"
+        # The assembler chokes on the half-written output of a compiler that is about to be reported killed.
+        return Clue(Weight.ERROR if match["file"] == "{standard input}" else Weight.ROOT, Cause(text))
+    if _CUDA_TOOL.match(line):
+        if "host compiler" in line:
+            line += "\n" + "".join(
+                reason for reason in islice(log.behind(), 1, 2) if "No such file" in reason
+            )
+        return Clue(Weight.ROOT, Cause(line))
+    if _DRIVER.match(line):
+        return Clue(Weight.ECHO if _MISSING_OBJECT.search(line) else Weight.ROOT, Cause(line))
+    return None
+
+
+def _origin(file: str, log: Log) -> str | None:
+    """Where the user's code led gcc to an error in someone else's header."""
+    if not file.startswith("/"):
+        return None
+    for line in takewhile(lambda line: ": warning: " not in line, log.behind()):
+        if (match := _INSTANTIATION.match(line) or _INCLUSION.match(line)) and not match[1].startswith(file):
+            return match[1]
+    return None
+
+
+def _linker_error(line: str) -> Clue | None:
+    linker = _LINKER.match(line)
+    message = linker[1] if linker else line
+    if _BAD_SYMBOL.search(message):
+        return Clue(Weight.ROOT, Cause(message))
+    if linker and _LINKER_ERROR.search(message):
+        # Paddle's builder goes on to link after a compiler has failed.
+        return Clue(Weight.ECHO if _MISSING_OBJECT.search(line) else Weight.ROOT, Cause(f"ld: {message}"))
+    return None
+
+
+def _cmake_error(line: str, log: Log) -> Cause:
+    depth = indentation(next(log.behind()))
+    body = list(takewhile(lambda text: not text or indentation(text) > depth, islice(log.ahead(), 40)))
+    return machine.blame(f"{line}\n{' '.join(takewhile(bool, body))}", " ".join([line, *body]))

@@ -1,0 +1,75 @@
+"""Python exceptions and crashes."""
+
+import re
+from dataclasses import dataclass
+from itertools import islice
+
+from wheelgrid.causes import machine
+from wheelgrid.causes.clues import Cause, Clue, Weight
+from wheelgrid.causes.log import Log, indentation
+
+_FRAME = re.compile(r'\s*File "([^"]+)", line (\d+)(?:, in (.+))?$')
+_CRASH_FRAME = re.compile(r'\s*File "([^"]+)", line (\d+) in (.+)$')
+_EXCEPTION = re.compile(r"[A-Za-z_][\w.<>]*(?::|$)")
+_STANDARD_LIBRARY = re.compile(r"^<|(?:^|/)lib(?:64)?/python3[\d.t]*/(?!site-packages|dist-packages)")
+_CHILD_FAILED = re.compile(
+    r"returned non-zero exit status|failed with exit (?:code|status)"
+    r"|Error (?:compiling objects|building extension)"
+)
+
+
+@dataclass(frozen=True)
+class _Frame:
+    file: str
+    line: str
+    function: str | None
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+def read(line: str, log: Log) -> Clue | None:
+    if line.startswith("Fatal Python error: "):
+        frames = [
+            _Frame(*match.groups()) for match in map(_CRASH_FRAME.match, islice(log.ahead(), 20)) if match
+        ]
+        return Clue(Weight.ERROR, Cause(_locate(line, frames[::-1])))
+    if first := _FRAME.match(line):
+        return _traceback(_Frame(*first.groups()), log)
+    return None
+
+
+def _traceback(first: _Frame, log: Log) -> Clue | None:
+    current, *earlier = islice(log.behind(), 3)
+    ignored = any(line.lstrip().startswith("Exception ignored") for line in earlier)
+    frames = [first]
+    while (line := next(log.ahead(), "")) and indentation(line) >= indentation(current):
+        if match := _FRAME.match(line):
+            # setuptools runs setup.py as a string.
+            in_setup = match[1] == "<string>" and any(frame.function == "run_setup" for frame in frames)
+            frames = [*frames[-200:], _Frame("setup.py" if in_setup else match[1], match[2], match[3])]
+        log.skip(1)
+    message = line.strip()
+    if not _EXCEPTION.match(message):
+        return None
+    log.skip(1)
+    following = [text.strip() for text in islice(log.ahead(), 3) if text]
+    if ignored:
+        return None
+    if message.endswith(":") and following:
+        message += f" {following[0]}"
+    cause = machine.blame(_locate(message, frames), message)
+    if cause.infrastructure:
+        return Clue(Weight.ROOT, cause)
+    handled = any(text.startswith("During handling of the above") for text in following)
+    return Clue(Weight.ECHO if handled or _CHILD_FAILED.search(message) else Weight.ERROR, cause)
+
+
+def _locate(message: str, frames: list[_Frame]) -> str:
+    """Name the innermost frame outside Python's own library, and the user's line that led there."""
+    frames = [frame for frame in frames if not _STANDARD_LIBRARY.search(frame.file)]
+    if not frames:
+        return message
+    own = [frame for frame in frames if not frame.file.startswith("/") and "site-packages/" not in frame.file]
+    origin = f"\nreached from {own[-1]}" if own and own[-1] != frames[-1] else ""
+    return f"{frames[-1]}: {message}{origin}"
