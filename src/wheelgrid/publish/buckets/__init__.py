@@ -1,0 +1,1 @@
+"""The storage services, behind one small interface."""
