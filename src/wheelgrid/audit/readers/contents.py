@@ -179,6 +179,6 @@ def _read_binary(file: Window) -> _Binary:
     binary = elf.Elf(file)
     if binary.machine in elf.GPU_MACHINES:
         return _Binary(gpu_code=fatbin.read_cubin_file(binary) if binary.machine == "cuda" else None)
-    # Code in __nv_relfatbin is left out: it cannot run until a device link puts it here.
     section = binary.named(".nv_fatbin")
-    return _Binary(binary.library(), fatbin.read_fatbins(section) if section else None)
+    gpu_code = fatbin.read_fatbins(section, binary.named("__nv_relfatbin")) if section else None
+    return _Binary(binary.library(), gpu_code)

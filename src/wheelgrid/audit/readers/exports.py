@@ -134,8 +134,9 @@ def _read_library(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> elf.Libr
     with unpacked(chain([first], content), member.file_size) as file:
         try:
             return elf.Elf(file).library()
-        except MalformedError as error:
-            raise MalformedError(f"{member.filename}: {error}") from error
+        except MalformedError:
+            # Someone else's damaged library matters only if its symbols are missed.
+            return None
 
 
 @cache

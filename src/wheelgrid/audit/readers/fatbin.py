@@ -7,6 +7,7 @@ import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import lz4.block  # type: ignore[import-untyped]
@@ -51,10 +52,14 @@ class _Image(NamedTuple):
     cuda_major: int | None = None
 
 
-def read_fatbins(section: Window) -> GpuCode:
+def read_fatbins(section: Window, relocatable: Window | None = None) -> GpuCode:
+    """Of relocatable code (nvcc -rdc), only the PTX counts: the driver links it for a GPU with no SASS."""
+    unlinked = _entries(relocatable) if relocatable else ()
     found: dict[str, _Image] = {}
     opened = 0
-    for entry in _entries(section):
+    for entry in chain(
+        _entries(section), (entry for entry in unlinked if entry.target.startswith("compute_"))
+    ):
         # One image with kernels settles a target, so most images are never decompressed.
         if entry.target in found and found[entry.target].has_kernels:
             continue
