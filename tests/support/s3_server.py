@@ -16,9 +16,8 @@ from pathlib import Path
 
 from support.bos_server import ACCESS_KEY, BUCKET, SECRET_KEY, LoopbackServer, Request, Response
 
-_PORT_OPTIONS = [
-    f"-{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")
-]
+_PARTS = ("s3", "master", "volume", "filer")
+_PORT_OPTIONS = [f"-{part}.port{kind}" for part in _PARTS for kind in ("", ".grpc")]
 _NOT_FORWARDED = ("connection", "expect", "transfer-encoding")
 _START_SECONDS = 120
 
@@ -72,6 +71,9 @@ def seaweedfs(weed: Path, folder: Path) -> Iterator[int]:
     finally:
         process.kill()
         process.wait()
+        # No option moves these sockets, which are named after the ports.
+        for part, port in zip(_PARTS, ports[1::2], strict=True):
+            Path(f"/tmp/seaweedfs-{part}-grpc-{port}.sock").unlink(missing_ok=True)
 
 
 def _free_ports(count: int) -> list[int]:

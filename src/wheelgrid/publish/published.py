@@ -96,7 +96,12 @@ def _download(reader: Reader, wheel: _Found, into: Path) -> Path:
         raise CellError(
             f"{address} differs from the hash on its index page.", "Find out what overwrote it."
         ) from None
-    for suffix in sidecars.SUFFIXES:
-        if (data := reader.read(wheel.key + suffix)) is not None:
+    found = {suffix: reader.read(wheel.key + suffix) for suffix in sidecars.SUFFIXES}
+    record, lock = found[sidecars.RECORD], found[sidecars.LOCK]
+    head = reader.parse(sidecars.RecordHead, wheel.key + sidecars.RECORD, record) if record else None
+    if not (head and lock and head.belongs_to(wheel.sha256, lock)):
+        del found[sidecars.RECORD], found[sidecars.LOCK]
+    for suffix, data in found.items():
+        if data is not None:
             write_atomically(into / (wheel.name + suffix), data)
     return into / wheel.name

@@ -22,7 +22,7 @@ from wheelgrid.publish.buckets.base import (
     MissingError,
     TransientError,
 )
-from wheelgrid.publish.reader import Reader
+from wheelgrid.publish.reader import Reader, Stored
 
 PART_BYTES = 16 << 20
 PARTS_AT_ONCE = 4
@@ -94,11 +94,14 @@ class Store(Reader):
         """
         tried: dict[str, str] = {}
         for round_number in range(MAX_ROUNDS):
-            found = {key: self.fetch(key) for key in keys if self._keeps_folder_keys or not key.endswith("/")}
+            found = {key: self.fetch(key) for key in keys if self._can_hold(key)}
             data = wanted([stored.data if stored else None for stored in found.values()])
             stale = {key: stored for key, stored in found.items() if not stored or stored.data != data}
             if not stale:
                 return data
+            if any(_was_emptied(key, stored, data) for key, stored in stale.items()):
+                self._do_without_folder_keys()
+                continue
             if round_number > 1:
                 self.backoff.pause(min(round_number - 2, 3))
             for key, stored in stale.items():
@@ -112,6 +115,11 @@ class Store(Reader):
             f"{self.location}{keys[0]} did not keep what was written to it, in {MAX_ROUNDS} rounds.",
             "Run it again when fewer jobs write there, and check that the endpoint is not a cache.",
         )
+
+    def _can_hold(self, key: str) -> bool:
+        # BOS keeps this one name for its API, and a tag may well be called v1.
+        reserved = self.location.scheme == "bos" and key.lower() == "v1/"
+        return not key.endswith("/") or (self._keeps_folder_keys and not reserved)
 
     def _put(self, key: str, data: bytes, expect: str | None) -> bool:
         self.written.add(key)
@@ -174,6 +182,11 @@ class Store(Reader):
             parts += [part.result() for part in sending]
         _check_unchanged(path, seen.hexdigest(), sha256)
         return parts
+
+
+def _was_emptied(key: str, stored: Stored | None, data: bytes) -> bool:
+    """SeaweedFS keeps the digest of a page under a key that ends in '/', but not the page."""
+    return key.endswith("/") and stored == Stored(b"", hashlib.md5(data, usedforsecurity=False).hexdigest())
 
 
 def _check_unchanged(path: Path, seen: str, expected: str) -> None:
