@@ -58,9 +58,7 @@ def measure(checkout: Path, place: Place, megabytes: int) -> dict[str, int]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--megabytes", type=int, default=1024, help="the wheel's size in MiB")
     parser.add_argument("--weed", type=Path, help="the SeaweedFS binary")
     options = parser.parse_args()
@@ -70,15 +68,11 @@ def main() -> None:
         commit(checkout)
         results = {"folder": measure(checkout, Place(f"file://{scratch}/bucket/"), options.megabytes)}
         with BosServer() as bos:
-            results["bos"] = measure(
-                checkout, Place("bos://wheels/", bos.endpoint, bos.keys), options.megabytes
-            )
+            results["bos"] = measure(checkout, Place("bos://wheels/", bos.endpoint, bos.keys), options.megabytes)
             bos.objects.clear()
         if options.weed:
             with seaweedfs(options.weed.absolute(), Path(scratch, "seaweedfs")) as port, S3Server(port) as s3:
-                results["s3"] = measure(
-                    checkout, Place("s3://wheels/", s3.endpoint, s3.keys), options.megabytes
-                )
+                results["s3"] = measure(checkout, Place("s3://wheels/", s3.endpoint, s3.keys), options.megabytes)
     print(json.dumps(results, indent=2))
 
 

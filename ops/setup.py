@@ -26,9 +26,7 @@ def architecture_flags(architectures: str) -> list[str]:
     for architecture in dict.fromkeys(re.findall(r"[^;,\s]+", architectures)):
         match = re.fullmatch(r"(\d+)\.?(\d[af]?)(\+PTX)?", architecture)
         if match is None:
-            raise SystemExit(
-                f"error: PADDLE_CUDA_ARCH_LIST: {architecture!r} is not like 8.0, 9.0a or 9.0+PTX"
-            )
+            raise SystemExit(f"error: PADDLE_CUDA_ARCH_LIST: {architecture!r} is not like 8.0, 9.0a or 9.0+PTX")
         number = match[1] + match[2]
         flags.append(f"-gencode=arch=compute_{number},code=sm_{number}")
         if match[3]:
@@ -38,7 +36,9 @@ def architecture_flags(architectures: str) -> list[str]:
 
 def operator_library() -> Extension:
     # CPU Paddle ignores the variable, and GPU Paddle would add its own flags to these; so neither sees it.
-    architectures = os.environ.pop("PADDLE_CUDA_ARCH_LIST", "").strip() or DEFAULT_ARCHITECTURES
+    architectures = os.environ.pop("PADDLE_CUDA_ARCH_LIST", "").strip()
+    # wheelgrid leaves that variable out for lists that Paddle cannot read, such as 9.0a.
+    architectures = architectures or os.environ.get("WHEELGRID_GPU_ARCHS") or DEFAULT_ARCHITECTURES
     library = CUDAExtension(
         sources=sorted(str(path) for path in Path("csrc").iterdir() if path.suffix in {".cc", ".cu"}),
         extra_compile_args={

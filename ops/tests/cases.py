@@ -39,9 +39,7 @@ class Case:
             assert (result.shape, result.dtype) == (np.shape(expected), arrays[0].dtype)
             # A sum that nearly cancels keeps the rounding error of its terms.
             typical = np.abs(expected).mean() if result.size else 0
-            np.testing.assert_allclose(
-                decode(result), expected, rtol=tolerance, atol=tolerance * max(typical, 1)
-            )
+            np.testing.assert_allclose(decode(result), expected, rtol=tolerance, atol=tolerance * max(typical, 1))
 
 
 def rms_norm(*shape, epsilon=1e-6, spread=1.0):

@@ -20,9 +20,7 @@ def swiglu(gate, value, out_grad):
 
 def rotary_embedding(x, cos, sin, out_grad, interleaved):
     half = x.shape[-1] // 2
-    real, imaginary = (
-        (np.s_[..., ::2], np.s_[..., 1::2]) if interleaved else (np.s_[..., :half], np.s_[..., half:])
-    )
+    real, imaginary = (np.s_[..., ::2], np.s_[..., 1::2]) if interleaved else (np.s_[..., :half], np.s_[..., half:])
 
     def multiply(features, factor):
         product = (features[real] + 1j * features[imaginary]) * factor

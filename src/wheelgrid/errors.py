@@ -1,5 +1,6 @@
 """Every error that wheelgrid raises on purpose, each with its exit code."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -30,10 +31,18 @@ class ConfigError(WheelgridError):
     exit_code = 2
 
 
+class NothingToRunError(ConfigError):
+    """Every selected cell would be skipped."""
+
+
 class InfrastructureError(WheelgridError):
     """The machine or the network is at fault; a retry may help."""
 
     exit_code = 3
+
+
+class OutOfMemoryError(InfrastructureError):
+    """A retry with fewer jobs may help."""
 
 
 class PublishRefusedError(WheelgridError):
@@ -49,6 +58,13 @@ class StoppedError(WheelgridError):
 
     def __init__(self, problem: str = "Interrupted.", next_step: str = "") -> None:
         super().__init__(problem, next_step)
+
+
+def from_os_error(error: OSError) -> InfrastructureError:
+    place = f" ({error.filename})" if error.filename else ""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return InfrastructureError(f"The disk is full{place}.", "Free some space, as with `wheelgrid gc --size 0`.")
+    return InfrastructureError(f"{error.strerror or error}{place}.", "Check that path and its permissions.")
 
 
 def worst_exit_code(codes: Iterable[int]) -> int:

@@ -65,7 +65,10 @@ class Plan(Document):
     ref: str | None = None
     commit: Commit
     source: Source
+    # What {branch} stands for.
+    branch: str = "HEAD"
     matrix_file: str
+    matrix_sha256: str = ""
     # All of the event's cells. A later step may select others of them than the first did.
     cells: tuple[Cell, ...]
     selected: tuple[str, ...]
@@ -120,6 +123,8 @@ class Environment(Value):
     # NAME@DIGEST, an image id, or 'default:' and a key of the lock's recipes. None if locked for the host.
     image: str | None = None
     glibc: str
+    # A digest of the requirements and image that were asked for, to tell whether an earlier lock still fits.
+    asked_sha256: str = ""
     packages: tuple[Pin, ...] = ()
 
 
@@ -155,6 +160,7 @@ class BuiltWheel(Value):
     built_by: EventKind
     # Its key in the cache; None for a wheel that was built elsewhere.
     key: Sha256 | None = None
+    image: str | None = None
     source_date_epoch: int | None = None
     # What changed since this cell was last built here.
     rebuilt_because: tuple[str, ...] = ()
@@ -198,17 +204,20 @@ class CellRecord(Document):
     ref: str | None = None
     commit: Commit
     source: Source
+    branch: str = "HEAD"
     runtime: Literal["docker", "host"] | None = None
     image: str | None = None
     lock_sha256: Sha256 | None = None
     framework: FrameworkIdentity | None = None
     wheel: BuiltWheel | None = None
-    # What the wheel's own requirements add to each suite's locked packages.
+    # All that the wheel and the framework require, resolved under each suite's locked packages.
     dependencies: dict[str, tuple[Pin, ...]] = {}
     audit: AuditResult | None = None
     tests: TestCounts = TestCounts()
     suites: dict[str, SuiteResult] = {}
     suites_not_run: tuple[str, ...] = ()
+    # Those that the plan left out, and why.
+    suites_left_out: dict[str, str] = {}
     timeline: tuple[Span, ...] = ()
     settings: CellSettings
 

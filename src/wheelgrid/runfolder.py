@@ -75,7 +75,7 @@ class RunFolder:
 
     def keep_out_of_git(self) -> None:
         """A run folder inside the checkout must not make it dirty."""
-        if not self.path.is_dir() or not any(path.name != ".locks" for path in self.path.iterdir()):
+        if not self.path.is_dir() or not any(self.path.iterdir()):
             write_atomically(self.path / ".gitignore", "*\n")
 
     def summarize(self, plan: Plan) -> RunSummary:

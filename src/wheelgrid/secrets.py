@@ -5,11 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-_PASSWORD_IN_URL = re.compile(r"(?<=://)[^/\s@]{1,512}@")
+_PASSWORD_IN_URL = re.compile(r"(?<=://)(?!git@)[^/\s@\"]{1,512}@")
 _SECRET_NAME = re.compile(r"SECRET|TOKEN|PASSWORD|PASSWD|CREDENTIAL|(ACCESS|API|PRIVATE)_?KEY", re.IGNORECASE)
-_STORAGE_KEY_NAME = re.compile(
-    r"(BOS|BCE|AWS)_\w*(KEY|TOKEN|CREDENTIAL|PROFILE|CONFIG_FILE)\w*", re.IGNORECASE
-)
+_STORAGE_KEY_NAME = re.compile(r"(BOS|BCE|AWS)_\w*(KEY|TOKEN|CREDENTIAL|PROFILE|CONFIG_FILE)\w*", re.IGNORECASE)
 # Anything shorter would also hide ordinary words and numbers.
 _SHORTEST_SECRET = 8
 
@@ -30,9 +28,7 @@ class Redactor:
 
     @classmethod
     def of(cls, environ: Mapping[str, str]) -> Self:
-        values = {
-            v for name, v in environ.items() if _SECRET_NAME.search(name) and len(v) >= _SHORTEST_SECRET
-        }
+        values = {v for name, v in environ.items() if _SECRET_NAME.search(name) and len(v) >= _SHORTEST_SECRET}
         return cls(tuple(sorted(values, key=len, reverse=True)))
 
     def __call__(self, text: str) -> str:

@@ -55,6 +55,4 @@ class Document(Value):
         except ValidationError as error:
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"]))
-            raise ConfigError(
-                f"{origin} is damaged or of another kind: {where}: {first['msg']}.", again
-            ) from error
+            raise ConfigError(f"{origin} is damaged or of another kind: {where}: {first['msg']}.", again) from error

@@ -56,9 +56,7 @@ def pack(folder, files, *, name="demo", version="1.0", tag=f"cp312-cp312-{PLATFO
     """A sound wheel of `files`, which maps each member to its bytes or to a path."""
     info = f"{name}-{version}.dist-info"
     metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
-    members = {
-        member: data if isinstance(data, bytes) else data.read_bytes() for member, data in files.items()
-    }
+    members = {member: data if isinstance(data, bytes) else data.read_bytes() for member, data in files.items()}
     members[f"{info}/METADATA"] = (metadata + "".join(f"Requires-Dist: {r}\n" for r in requires)).encode()
     members[f"{info}/WHEEL"] = f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {tag}\n".encode()
     rows = [f"{member},sha256={_digest(data)},{len(data)}\n" for member, data in members.items()]

@@ -26,9 +26,7 @@ def mutations(data, rounds):
             near = chance.randrange(min(len(data), chance.choice((128, 2500, len(data)))))
             start = chance.choice((near, len(data) - 1 - near))
             width = chance.choice((1, 1, 2, 4, 8))
-            copy[start : start + width] = chance.choice(
-                (b"\0" * width, b"\xff" * width, chance.randbytes(width))
-            )
+            copy[start : start + width] = chance.choice((b"\0" * width, b"\xff" * width, chance.randbytes(width)))
         yield bytes(copy[: chance.randrange(len(copy))] if chance.random() < 0.05 else copy)
 
 
@@ -71,9 +69,7 @@ def test_fuzzed_archives(tmp_path, plain):
     assert outcomes(audit_bytes, mutations(wheel.read_bytes(), ROUNDS), CellError) == {"read", "refused"}
 
 
-@pytest.mark.parametrize(
-    "member", [LIBRARY, *(f"demo-1.0.dist-info/{n}" for n in ("METADATA", "WHEEL", "RECORD"))]
-)
+@pytest.mark.parametrize("member", [LIBRARY, *(f"demo-1.0.dist-info/{n}" for n in ("METADATA", "WHEEL", "RECORD"))])
 def test_fuzzed_members_give_results_that_can_be_stored(tmp_path, plain, member):
     wheel = pack(tmp_path, {LIBRARY: plain}, requires=["frame>=1; python_version > '3'"])
     with zipfile.ZipFile(wheel) as file:

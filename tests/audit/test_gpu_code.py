@@ -16,9 +16,7 @@ def suffixed(compiler):
 
 
 def test_a_sound_wheel_has_no_findings(audit, kernels):
-    result = audit(
-        {LIBRARY: kernels}, gpu_archs=("8.0", "9.0+PTX"), cuda="cu130", python="3.12", arch=MACHINE
-    )
+    result = audit({LIBRARY: kernels}, gpu_archs=("8.0", "9.0+PTX"), cuda="cu130", python="3.12", arch=MACHINE)
     assert result.findings == ()
     assert result.gpu_code == {LIBRARY: ("sm_80", "sm_90", "compute_90")}
 
@@ -92,16 +90,12 @@ def test_a_library_may_serve_fewer_architectures(audit, kernels, suffixed):
     assert [finding.member for finding in audit(files, gpu_archs=asked).errors] == ["demo/libold.so"]
     # 12.0 was not asked for in this run, so it is not required.
     assert audit(files, gpu_archs=asked, library_archs={"libold*": ("8.0", "12.0")}).findings == ()
-    assert codes(audit(files, gpu_archs=asked, library_archs={"demo/libold*": ("10.0",)})) == [
-        "gpu-arch-missing"
-    ]
+    assert codes(audit(files, gpu_archs=asked, library_archs={"demo/libold*": ("10.0",)})) == ["gpu-arch-missing"]
 
 
 def test_a_named_library_must_exist_and_hold_kernels(audit, kernels, plain):
     files = {LIBRARY: kernels, "demo/libhost.so": plain}
-    assert "'libkernal*'" in only(
-        audit(files, library_archs={"libkernal*": ("8.0",)}), "library-archs-unmatched"
-    )
+    assert "'libkernal*'" in only(audit(files, library_archs={"libkernal*": ("8.0",)}), "library-archs-unmatched")
     assert "found none" in only(audit(files, library_archs={"libhost.so": ("8.0",)}), "gpu-arch-missing")
 
 

@@ -62,9 +62,7 @@ def test_a_module_for_many_pythons_keeps_to_the_stable_abi(audit, compiler, tag)
 
 
 def test_a_manylinux_tag_must_be_true_of_glibc(audit, compiler):
-    files = {
-        LIBRARY: compiler.cxx("#include <sys/random.h>\nlong fill(void* p) { return getrandom(p, 1, 0); }")
-    }
+    files = {LIBRARY: compiler.cxx("#include <sys/random.h>\nlong fill(void* p) { return getrandom(p, 1, 0); }")}
     assert audit(files, {"tag": f"cp312-cp312-manylinux_2_28_{MACHINE}"}).findings == ()
     both = f"cp312-cp312-manylinux2014_{MACHINE}.manylinux_2_28_{MACHINE}"
     assert "needs glibc 2.25 for getrandom" in only(audit(files, {"tag": both}), "glibc")

@@ -63,9 +63,7 @@ def test_a_symbol_of_another_nightly_fails_as_it_does_in_the_loader(against, com
 
 @pytest.mark.parametrize(("ours", "theirs", "advice"), [((OLD_ABI,), (), "ABI=1"), ((), (OLD_ABI,), "ABI=0")])
 def test_another_cxx_abi_is_named_as_the_reason(against, compiler, tmp_path, ours, theirs, advice):
-    other = pack(
-        tmp_path, {"frame/libframe.so": compiler.cxx(FRAMEWORK, *theirs, name="libframe.so")}, name="frame"
-    )
+    other = pack(tmp_path, {"frame/libframe.so": compiler.cxx(FRAMEWORK, *theirs, name="libframe.so")}, name="frame")
     message = only(against({LIBRARY: compiler.cxx(USES_STRINGS, *ours)}, framework=other), "cxx-abi")
     assert "frame::count(std::string const&)" in message
     assert "frame::name" in message
@@ -74,9 +72,7 @@ def test_another_cxx_abi_is_named_as_the_reason(against, compiler, tmp_path, our
 
 def test_without_a_framework_symbols_are_reported_as_unchecked(audit, compiler, libframe):
     result = audit({LIBRARY: compiler.cxx(USES_SCALE, libframe)})
-    assert "frame::scale(int) could not be checked, as no framework was given" in only(
-        result, "symbols-unchecked"
-    )
+    assert "frame::scale(int) could not be checked, as no framework was given" in only(result, "symbols-unchecked")
     assert result.errors == ()
 
 

@@ -34,9 +34,7 @@ def test_roots_match_whole_folders_and_the_longest_wins():
 
 def test_control_characters_and_invalid_bytes(tmp_path):
     log = tmp_path / "log"
-    log.write_bytes(
-        b"\xff\xfe 10%\r\x1b[2K\x1b]0;title\x07a.cc:1:2: \x1b[31merror: \x1b[mbad\x00 \xff\x08\r\n"
-    )
+    log.write_bytes(b"\xff\xfe 10%\r\x1b[2K\x1b]0;title\x07a.cc:1:2: \x1b[31merror: \x1b[mbad\x00 \xff\x08\r\n")
     assert explain(log, 1) == Cause("a.cc:1:2: error: bad \ufffd")
 
 
@@ -55,9 +53,7 @@ def test_large_log_is_streamed(tmp_path):
     assert len(cause.text) <= 300
 
 
-@pytest.mark.parametrize(
-    "unit", ["a", " ", "/", ":1", "(1", "_ ", "= ", "\x1b[", "\x1b]", "a-", "tmpxft_", "\u2028"]
-)
+@pytest.mark.parametrize("unit", ["a", " ", "/", ":1", "(1", "_ ", "= ", "\x1b[", "\x1b]", "a-", "tmpxft_", "\u2028"])
 def test_repetitive_lines_give_a_short_printable_cause(unit):
     lines = explain_text(f"{unit * 3000} error\nerror: {unit * 3000}\n", 1).text.splitlines()
     assert 1 <= len(lines) <= 2

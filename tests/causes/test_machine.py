@@ -31,9 +31,7 @@ def test_out_of_memory(cause_of, command):
 
 def test_nvcc_reports_a_killed_stage():
     assert explain_text("nvcc error   : 'cicc' died due to signal 9 (Kill signal)\n", 1).out_of_memory
-    assert not explain_text(
-        "nvcc error   : 'cicc' died due to signal 11 (Invalid memory)\n", 1
-    ).infrastructure
+    assert not explain_text("nvcc error   : 'cicc' died due to signal 11 (Invalid memory)\n", 1).infrastructure
 
 
 def test_process_id_is_left_out(cause_of):

@@ -81,9 +81,7 @@ def test_link_errors_read_the_same_on_every_run(cause_of, command, expected):
     ],
 )
 def test_nvcc(cause_of, nvcc, flags, body, expected):
-    cause = cause_of(
-        f"{nvcc} {flags} -cubin $PWD/k.cu", {"k.cu": f"__global__ void k(int* p) {{\n{body}\n}}\n"}
-    )
+    cause = cause_of(f"{nvcc} {flags} -cubin $PWD/k.cu", {"k.cu": f"__global__ void k(int* p) {{\n{body}\n}}\n"})
     assert cause.text.startswith(expected)
     assert not cause.infrastructure
 

@@ -137,9 +137,7 @@ def test_a_wheel_that_reads_back_wrong_is_never_listed(checkout, place, server):
 
 def test_a_service_that_rejects_every_if_match_still_gets_its_pages(checkout, place, server, monkeypatch):
     answer = server.answer
-    monkeypatch.setattr(
-        server, "answer", lambda r, body: Response(412) if "if-match" in r.headers else answer(r, body)
-    )
+    monkeypatch.setattr(server, "answer", lambda r, body: Response(412) if "if-match" in r.headers else answer(r, body))
     for version in "12":
         make_run(checkout, place, version).publish()
     assert whole_wheels(place) == {wheel_name("1"), wheel_name("2")}

@@ -18,13 +18,9 @@ def last_published(run, into, cell=CELL, **options):
 
 
 def test_wheels_come_first_and_the_alias_last(checkout, place, server):
-    make_run(
-        checkout, place, cells=[CELL, "cu129-py312-x86_64"], to="{cuda}/", latest="latest/{cuda}/"
-    ).publish()
+    make_run(checkout, place, cells=[CELL, "cu129-py312-x86_64"], to="{cuda}/", latest="latest/{cuda}/").publish()
     keys = [request.key for request in server.writes]
-    stages = [
-        3 if "latest/" in k else 2 if k.endswith(("/", ".html")) else int(k[-4:] != ".whl") for k in keys
-    ]
+    stages = [3 if "latest/" in k else 2 if k.endswith(("/", ".html")) else int(k[-4:] != ".whl") for k in keys]
     assert stages == sorted(stages)
     assert set(stages) == {0, 1, 2, 3}
     for page in ("cu130/", "cu130/demo-ops/"):

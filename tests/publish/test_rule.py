@@ -145,14 +145,10 @@ def test_two_cuda_versions_may_not_share_a_name(checkout, place, server):
     assert server.requests == []
 
 
-@pytest.mark.parametrize(
-    "settings", [{"package": {"local-version": "a"}}, {"build": {"env": {"LABEL": "a"}}}]
-)
+@pytest.mark.parametrize("settings", [{"package": {"local-version": "a"}}, {"build": {"env": {"LABEL": "a"}}}])
 def test_cells_that_may_get_other_versions_are_let_build(checkout, place, settings):
     run = make_run(checkout, place, "1+{cuda}", cells=[CELL, OTHER])
-    check_before_building(
-        run.plan.changed(cells=(make_cell(CELL, **settings), make_cell(OTHER))), PUSH, place.keys
-    )
+    check_before_building(run.plan.changed(cells=(make_cell(CELL, **settings), make_cell(OTHER))), PUSH, place.keys)
     run.publish()
     assert whole_wheels(place) == {wheel_name("1+cu129"), wheel_name("1+cu130")}
 

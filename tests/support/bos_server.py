@@ -127,9 +127,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(
-                response.body[: len(response.body) // 2] if fault == "truncate" else response.body
-            )
+            self.wfile.write(response.body[: len(response.body) // 2] if fault == "truncate" else response.body)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = serve
 
@@ -181,9 +179,7 @@ class BosServer(LoopbackServer):
             if request.method == "DELETE":
                 del self.objects[request.key]
                 return Response(204)
-            return Response(
-                200, stored.data, {"Content-Type": stored.content_type, "ETag": f'"{stored.etag}"'}
-            )
+            return Response(200, stored.data, {"Content-Type": stored.content_type, "ETag": f'"{stored.etag}"'})
 
     def _put(self, request: Request, data: bytes, content_type: str) -> Response:
         old = self.objects.get(request.key)

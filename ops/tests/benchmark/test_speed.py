@@ -19,9 +19,7 @@ def seconds_per_launch(launches, direction):
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize(
-    "case", [rms_norm(2048, 4096), swiglu(2048, 4096), rotary(1, 2048, 32, 128)], ids=str
-)
+@pytest.mark.parametrize("case", [rms_norm(2048, 4096), swiglu(2048, 4096), rotary(1, 2048, 32, 128)], ids=str)
 def test_kernel(case, dtype, direction, record_property):
     with Gpu() as gpu:
         arrays = case.arrays(dtype)

@@ -17,9 +17,7 @@ BAD_CALLS = {
     "epsilon must be 0 or more": lambda: rms_norm(ones(4), ones(4), -1),
     "same shape, not [2, 3] and [3, 2]": lambda: swiglu(ones(2, 3), ones(3, 2)),
     "float32 or float64, not int32": lambda: swiglu(ones(2, dtype="int32"), ones(2, dtype="int32")),
-    "x must be [batch, positions, heads, head_size]": lambda: rotary_embedding(
-        ones(3, 4), ones(3, 2), ones(3, 2)
-    ),
+    "x must be [batch, positions, heads, head_size]": lambda: rotary_embedding(ones(3, 4), ones(3, 2), ones(3, 2)),
     "head_size must be even, not 5": lambda: rotary_embedding(ones(1, 3, 1, 5), ones(3, 2), ones(3, 2)),
     "cos and sin must have shape [3, 2]": lambda: rotary_embedding(ones(1, 3, 1, 4), ones(3, 2), ones(2, 2)),
 }

@@ -41,9 +41,7 @@ VERSIONED_AS_CUDA = frozenset({"libcudart", "libcublas", "libcublasLt", "libnvrt
 
 FRAMEWORK_LIBRARIES = {
     **dict.fromkeys(("libpaddle", "libphi", "libphi_core", "libphi_gpu"), "paddlepaddle"),
-    **dict.fromkeys(
-        ("libtorch", "libtorch_cpu", "libtorch_cuda", "libtorch_python", "libc10", "libc10_cuda"), "torch"
-    ),
+    **dict.fromkeys(("libtorch", "libtorch_cpu", "libtorch_cuda", "libtorch_python", "libc10", "libc10_cuda"), "torch"),
 }
 
 

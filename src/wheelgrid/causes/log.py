@@ -28,9 +28,7 @@ class Log:
         self._ahead: deque[str] = deque()
         self._passed: deque[str] = deque(maxlen=_LINES_BEHIND)
         prefixes = sorted({root.rstrip("/") + "/" for root in roots} - {"/"}, key=len, reverse=True)
-        self._roots = (
-            re.compile(rf"(?<![\w./])(?:{'|'.join(map(re.escape, prefixes))})") if prefixes else None
-        )
+        self._roots = re.compile(rf"(?<![\w./])(?:{'|'.join(map(re.escape, prefixes))})") if prefixes else None
 
     def lines_with(self, keywords: Sequence[str]) -> Iterator[str]:
         """Move through the log, stopping at each line that holds one of the lower-case `keywords`."""

@@ -22,9 +22,7 @@ _DRIVER = re.compile(
 )
 _LINKER = re.compile(r"(?:\S*[/-])?(?:ld|ld\.\w+|mold): (.*)")
 _BAD_SYMBOL = re.compile(r": (?:undefined reference to|multiple definition of) [`']")
-_LINKER_ERROR = re.compile(
-    r"^cannot |^(?:fatal )?error: |can not be used when|file format not|^unrecognized "
-)
+_LINKER_ERROR = re.compile(r"^cannot |^(?:fatal )?error: |can not be used when|file format not|^unrecognized ")
 _MISSING_OBJECT = re.compile(r"\.o: No such file or directory$")
 _PROBE = re.compile(
     r"conftest\.|_configtest|flagcheck\.|CMakeTmp|CMakeScratch|cmTC_|meson-private|/tmp/tmp\w{8}\.c(?:c|pp)?:"
@@ -38,9 +36,7 @@ def read(line: str, log: Log) -> Clue | None:
         return Clue(Weight.ERROR, Cause(line))
     clue = _compiler_error(line, log) or _linker_error(line)
     # A linker names the object on the line before its error.
-    if clue and any(
-        _PROBE.search(text) for text in islice(log.behind(), 2 if _BAD_SYMBOL.search(line) else 1)
-    ):
+    if clue and any(_PROBE.search(text) for text in islice(log.behind(), 2 if _BAD_SYMBOL.search(line) else 1)):
         return None
     return clue
 
@@ -50,18 +46,14 @@ def _compiler_error(line: str, log: Log) -> Clue | None:
         text = f"{match['file']}:{match['position'] or match['line']}: {match['message']}"
         if header := _MISSING_HEADER.search(line):
             name = header[1] or header[2]
-            text += (
-                f"\nAdd what provides {name} to the build image or `build.requires`, or fix the include path."
-            )
+            text += f"\nAdd what provides {name} to the build image or `build.requires`, or fix the include path."
         elif origin := _origin(match["file"], log):
             text += f"\nreached from {origin}"
         # The assembler chokes on the half-written output of a compiler that is about to be reported killed.
         return Clue(Weight.ERROR if match["file"] == "{standard input}" else Weight.ROOT, Cause(text))
     if _CUDA_TOOL.match(line):
         if "host compiler" in line:
-            line += "\n" + "".join(
-                reason for reason in islice(log.behind(), 1, 2) if "No such file" in reason
-            )
+            line += "\n" + "".join(reason for reason in islice(log.behind(), 1, 2) if "No such file" in reason)
         return Clue(Weight.ROOT, Cause(line))
     if _DRIVER.match(line):
         return Clue(Weight.ECHO if _MISSING_OBJECT.search(line) else Weight.ROOT, Cause(line))

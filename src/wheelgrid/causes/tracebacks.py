@@ -30,9 +30,7 @@ class _Frame:
 
 def read(line: str, log: Log) -> Clue | None:
     if line.startswith("Fatal Python error: "):
-        frames = [
-            _Frame(*match.groups()) for match in map(_CRASH_FRAME.match, islice(log.ahead(), 20)) if match
-        ]
+        frames = [_Frame(*match.groups()) for match in map(_CRASH_FRAME.match, islice(log.ahead(), 20)) if match]
         return Clue(Weight.ERROR, Cause(_locate(line, frames[::-1])))
     if first := _FRAME.match(line):
         return _traceback(_Frame(*first.groups()), log)

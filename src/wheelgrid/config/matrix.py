@@ -1,5 +1,6 @@
 """The matrix file as a whole, and where to find it."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -10,6 +11,8 @@ from wheelgrid.config.settings import Settings
 from wheelgrid.config.table import Listed, Strings, Table, read_toml
 from wheelgrid.errors import ConfigError
 from wheelgrid.event import EventKind
+from wheelgrid.files import sha256_of_value
+from wheelgrid.secrets import without_passwords
 
 _lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Cuda = Annotated[str, BeforeValidator(axes.read_cuda)]
@@ -102,6 +105,19 @@ class Matrix(Settings):
     override: Annotated[tuple[Override, ...], Listed] = ()
     publish: Annotated[tuple[Publish, ...], Listed] = ()
     cache: SharedCache | None = None
+
+    def digest(self) -> str:
+        return sha256_of_value(self.written())
+
+    def addresses(self) -> list[str]:
+        """Every index and wheel address, as written."""
+        tables = [self, *self.override]
+        named = [(*t.package.indexes, t.framework.index, t.framework.url) for t in tables]
+        return [address for addresses in named for address in addresses if address]
+
+    def without_passwords(self) -> Self:
+        """What is planned gets stored and published."""
+        return self.model_validate(json.loads(without_passwords(json.dumps(self.written()))))
 
 
 def find_matrix_file(checkout: Path, given: Path | None) -> Path:

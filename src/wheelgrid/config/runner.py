@@ -34,6 +34,8 @@ class Runner(Table):
     no_proxy: Strings = Field((), description="Hosts to reach without the proxy.")
     ca_bundle: str | None = Field(None, description="A PEM file of certificate authorities to trust.")
     index: str | None = Field(None, description="A mirror to use as the default package index.")
+    conda_mirror: str | None = Field(None, description="A mirror of conda-forge, for the pinned toolchains.")
+    base_image: str | None = Field(None, description="The default images' Debian 12 base; '' makes one.")
     network: str = Field("none", description="The containers' Docker network, such as host.")
     shm_size: Memory = Field(8 * GIGABYTE, description="The containers' shared memory.")
     gpus: Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], Listed] | None = Field(
@@ -52,9 +54,7 @@ class Runner(Table):
     def _check_mounts(cls, mounts: tuple[str, ...]) -> tuple[str, ...]:
         for mount in mounts:
             if not re.fullmatch(r"/[^:]*:/[^:]*(:ro|:rw)?", mount):
-                raise ValueError(
-                    f"'{mount}' is not a mount; write '/on/host:/in/container', with absolute paths"
-                )
+                raise ValueError(f"'{mount}' is not a mount; write '/on/host:/in/container', with absolute paths")
         return mounts
 
     @field_validator("pass_env", "env")

@@ -15,6 +15,7 @@ Glibc = Annotated[str, StringConstraints(pattern=r"^2\.[0-9]{2}$")]
 class Package(Table):
     path: str = Field(".", description="The package's folder in the checkout.")
     setup_script: str | None = Field(None, description="A setuptools script that is not named setup.py.")
+    optional_submodules: Strings = Field((), description="Globs: submodules that need not be checked out.")
     indexes: Strings = Field((), description="Further indexes for dependencies, never for the framework.")
     inputs: Strings = Field((), description="Globs: only these files decide whether a wheel is reused.")
     version_command: str | None = Field(None, description="With inputs: its output also decides reuse.")

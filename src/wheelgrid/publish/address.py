@@ -53,9 +53,7 @@ def parse_folder(text: str, endpoint: str | None, environ: Mapping[str, str]) ->
     key = "".join(f"{part}/" for part in parts)
     if scheme == "file":
         if bucket or not parts:
-            raise ConfigError(
-                f"{shown} names no folder by its whole path.", "Write it like file:///srv/wheels/."
-            )
+            raise ConfigError(f"{shown} names no folder by its whole path.", "Write it like file:///srv/wheels/.")
         return Address(Location(scheme), key)
     if scheme not in _BUCKET_NAMES or not re.fullmatch(_BUCKET_NAMES[scheme], bucket):
         raise ConfigError(

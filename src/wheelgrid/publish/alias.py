@@ -48,9 +48,7 @@ def move_alias(store: Store, folder: str, links: Sequence[Link], source: Source,
         if marker.commit in newest.follows:
             store.delete(_marker_key(folder, marker.commit))
     if newest.commit != mine.commit:
-        text = (
-            f"{store.location}{folder} stays at {newest.commit[:12]}: this commit is not known to be newer."
-        )
+        text = f"{store.location}{folder} stays at {newest.commit[:12]}: this commit is not known to be newer."
         store.emit(Notice(text))
 
 

@@ -66,9 +66,7 @@ def parse_page(page: bytes | None, origin: str) -> dict[str, Link]:
     try:
         parser.feed((page or b"").decode(errors="replace"))
     except AssertionError:
-        raise ConfigError(
-            f"The page of {origin} is not HTML.", "Remove it; a push writes a new one."
-        ) from None
+        raise ConfigError(f"The page of {origin} is not HTML.", "Remove it; a push writes a new one.") from None
     if parser.format > FORMAT:
         raise ConfigError(
             f"The page of {origin} has format {parser.format}, and this wheelgrid reads up to {FORMAT}.",
@@ -95,9 +93,7 @@ class _Parser(HTMLParser):
                 href=href,
                 sha256=_sha256(fragment),
                 requires_python=found.get("data-requires-python"),
-                metadata_sha256=_sha256(
-                    found.get("data-core-metadata") or found.get("data-dist-info-metadata")
-                ),
+                metadata_sha256=_sha256(found.get("data-core-metadata") or found.get("data-dist-info-metadata")),
                 yanked=found.get("data-yanked"),
                 cells=tuple(found.get("data-wheelgrid-cells", "").split()),
                 order=_number(found.get("data-wheelgrid-order")),

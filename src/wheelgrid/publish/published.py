@@ -60,9 +60,7 @@ def fetch_last_published(
             "Publish one from a push first, and check that anyone may read the bucket.",
         )
     if len(candidates) > 1:
-        candidates = [
-            wheel for wheel in candidates if _package_path(reader, wheel) == cell.settings.package.path
-        ]
+        candidates = [wheel for wheel in candidates if _package_path(reader, wheel) == cell.settings.package.path]
     if len(candidates) != 1:
         raise CellError(
             f"{root} holds several packages for {cell.id}: {', '.join(sorted(newest))}.",
@@ -93,9 +91,7 @@ def _download(reader: Reader, wheel: _Found, into: Path) -> Path:
         if not reader.save(wheel.key, wheel.sha256, into / wheel.name):
             raise CellError(f"{address} is listed, but is gone or not public.", "Publish again from a push.")
     except DigestError:
-        raise CellError(
-            f"{address} differs from the hash on its index page.", "Find out what overwrote it."
-        ) from None
+        raise CellError(f"{address} differs from the hash on its index page.", "Find out what overwrote it.") from None
     found = {suffix: reader.read(wheel.key + suffix) for suffix in sidecars.SUFFIXES}
     record, lock = found[sidecars.RECORD], found[sidecars.LOCK]
     head = reader.parse(sidecars.RecordHead, wheel.key + sidecars.RECORD, record) if record else None

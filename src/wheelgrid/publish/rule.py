@@ -49,10 +49,7 @@ def matching_publications(plan: Plan, event: Event) -> list[Publication]:
     return [
         publication
         for publication in plan.publications
-        if any(
-            fnmatchcase(name, glob)
-            for glob in (publication.entry.tags if is_tag else publication.entry.branches)
-        )
+        if any(fnmatchcase(name, glob) for glob in (publication.entry.tags if is_tag else publication.entry.branches))
     ]
 
 

@@ -54,11 +54,7 @@ def fetch_wheel(
         if entry is None or (entry.wheel.key, entry.wheel.built_by) != (key, "push"):
             return None
         wheel = entry.wheel
-        return (
-            wheel
-            if reader.save(root.key + _wheel_key(wheel.sha256), wheel.sha256, into / wheel.name)
-            else None
-        )
+        return wheel if reader.save(root.key + _wheel_key(wheel.sha256), wheel.sha256, into / wheel.name) else None
     except _MISSES:
         return None
 

@@ -136,15 +136,11 @@ def _locations(destinations: Sequence[Destination], cache: Address | None) -> se
     return {destination.to.location for destination in destinations} | ({cache.location} if cache else set())
 
 
-def _addresses(
-    run: rule.Run, destinations: Sequence[Destination], cache: Address | None
-) -> Iterator[Address]:
+def _addresses(run: rule.Run, destinations: Sequence[Destination], cache: Address | None) -> Iterator[Address]:
     """What a person would look for; wheelgrid's own notes are left out."""
     for destination in destinations:
         record = run.records.get(destination.cell_id)
-        name = (
-            record.wheel.name if record and record.wheel else f"<package>-<version>-{destination.cell_id}.whl"
-        )
+        name = record.wheel.name if record and record.wheel else f"<package>-<version>-{destination.cell_id}.whl"
         for suffix in ("", *sidecars.SUFFIXES):
             yield destination.folder_in(destination.to, name) / (name + suffix)
         for root in destination.roots:
@@ -208,9 +204,7 @@ def _update_pages(stores: Stores, deliveries: Sequence[_Delivery]) -> None:
         index.update_root_page(stores[root.location], root.key)
 
 
-def _move_aliases(
-    stores: Stores, deliveries: Sequence[_Delivery], links: Sequence[Link], plan: Plan, git: Git
-) -> None:
+def _move_aliases(stores: Stores, deliveries: Sequence[_Delivery], links: Sequence[Link], plan: Plan, git: Git) -> None:
     aliases: dict[Address, dict[str, Link]] = defaultdict(dict)
     roots: dict[Address, None] = {}
     for delivery, link in zip(deliveries, links, strict=True):

@@ -30,9 +30,7 @@ class Git:
         if result.returncode:
             message = result.stderr.decode(errors="replace").strip()
             kind = InfrastructureError if "No space left" in message else CellError
-            raise kind(
-                f"git {arguments[0]} failed in {self.root}: {message.splitlines()[0] if message else ''}"
-            )
+            raise kind(f"git {arguments[0]} failed in {self.root}: {message.splitlines()[0] if message else ''}")
         return result.stdout
 
     def text(self, *arguments: str) -> str:

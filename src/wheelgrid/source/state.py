@@ -43,9 +43,7 @@ def take_snapshot(checkout: Path, ignore: Sequence[Path] = ()) -> Snapshot:
     commit = git.commit_of("HEAD")
     if not commit:
         raise ConfigError(f"{checkout} has no commit yet.", "Commit the package first.")
-    ignored = tuple(
-        f"{p.resolve().relative_to(checkout)}/" for p in ignore if p.resolve().is_relative_to(checkout)
-    )
+    ignored = tuple(f"{p.resolve().relative_to(checkout)}/" for p in ignore if p.resolve().is_relative_to(checkout))
     repositories = list(_walk(git, "", commit))
     submodules = {repository.prefix.rstrip("/"): repository.commit for repository in repositories[1:]}
     patch, files, changed, missing = b"", set(), [], []
@@ -68,9 +66,7 @@ def take_snapshot(checkout: Path, ignore: Sequence[Path] = ()) -> Snapshot:
         commit=commit,
         commit_time=int(git.text("show", "--no-show-signature", "-s", "--format=%ct", commit)),
         branch=git.answer("symbolic-ref", "--quiet", "--short", "HEAD"),
-        tags=tuple(
-            git.text("for-each-ref", "--format=%(refname:strip=2)", "--merged", commit, "refs/tags").split()
-        ),
+        tags=tuple(git.text("for-each-ref", "--format=%(refname:strip=2)", "--merged", commit, "refs/tags").split()),
         shallow=git.text("rev-parse", "--is-shallow-repository") == "true",
         other_branches_sha256=sha256_of_value(sorted(tips - {commit})),
         submodules=submodules,
@@ -117,9 +113,7 @@ def _changes(repository: _Repository, ignored: tuple[str, ...]) -> tuple[list[st
         if not line.startswith("??"):
             edited.append(path)
         # A trailing slash marks an unrelated repository. Loading a noxfile leaves a __pycache__.
-        elif not (
-            path.endswith("/") or "__pycache__/" in path or (repository.prefix + path).startswith(ignored)
-        ):
+        elif not (path.endswith("/") or "__pycache__/" in path or (repository.prefix + path).startswith(ignored)):
             untracked.append(path)
     return edited, untracked
 
@@ -136,8 +130,7 @@ def _patch(repository: _Repository, paths: list[str]) -> bytes:
             "Commit them, or list them in .gitignore.",
         )
     index, objects = (
-        git.root / path
-        for path in git.text("rev-parse", "--git-path", "index", "--git-path", "objects").split("\n")
+        git.root / path for path in git.text("rev-parse", "--git-path", "index", "--git-path", "objects").split("\n")
     )
     # A private index and object store, so that nothing is written to the user's .git.
     with tempfile.TemporaryDirectory() as scratch:

@@ -17,9 +17,7 @@ def check_gpu(wheel: Contents, expectation: Expectation) -> Iterator[Finding]:
         return
     has_kernels = any(code.targets for code in wheel.gpu_code.values())
     if not has_kernels and (expectation.cuda or expectation.gpu_archs):
-        cause = (
-            "nvcc ran, but on no kernel" if wheel.gpu_code else "a build may skip them when it sees no GPU"
-        )
+        cause = "nvcc ran, but on no kernel" if wheel.gpu_code else "a build may skip them when it sees no GPU"
         yield finding("no-kernels", f"The wheel holds no GPU kernels: {cause}.")
         return
     yield from _check_library_archs(wheel, expectation)
@@ -40,9 +38,7 @@ def _check_library_archs(wheel: Contents, expectation: Expectation) -> Iterator[
     for glob in expectation.library_archs:
         members = [member for member in wheel.libraries if member_matches(member, glob)]
         if not members:
-            message = (
-                f"'{glob}' in library-archs matches no library. The wheel has {listing(wheel.libraries)}."
-            )
+            message = f"'{glob}' in library-archs matches no library. The wheel has {listing(wheel.libraries)}."
             yield finding("library-archs-unmatched", message, glob)
         elif not any(member in wheel.gpu_code and wheel.gpu_code[member].targets for member in members):
             for member in members:
@@ -95,9 +91,7 @@ def _check_cuda_major(wheel: Contents, cuda: str) -> Iterator[Finding]:
         }
         compiled = wheel.gpu_code[member].cuda_majors if member in wheel.gpu_code else frozenset()
         if wrong := [name for name, version in linked.items() if version != major]:
-            yield finding(
-                "cuda-major", f"{member} links {listing(wrong)}, but the wheel is for {cuda}.", member
-            )
+            yield finding("cuda-major", f"{member} links {listing(wrong)}, but the wheel is for {cuda}.", member)
         # With the runtime linked statically, only the kernels tell which toolkit it came from.
         elif not linked and compiled and cuda != "cpu" and int(major) not in compiled:
             message = f"{member} was compiled by CUDA {max(compiled)}, but the wheel is for {cuda}."

@@ -25,9 +25,7 @@ def check_libraries(wheel: Contents, framework: Provider | None) -> Iterator[Fin
             message = f"{member} is a copy of a library of {owner}; a process would load both."
             yield finding("bundled-framework", message, member)
         if paths := [path for path in library.search_paths if not path.startswith(_PORTABLE_PATHS)]:
-            yield finding(
-                "build-rpath", f"{member} searches the builder's folders: {listing(paths)}.", member
-            )
+            yield finding("build-rpath", f"{member} searches the builder's folders: {listing(paths)}.", member)
     declared = [wheel.name, *(requirement.name for requirement in wheel.requirements)]
     for name in [framework.name] if framework else _linked_frameworks(wheel):
         if not any(_is(distribution, name) for distribution in declared):

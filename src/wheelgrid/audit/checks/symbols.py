@@ -17,9 +17,7 @@ _NEW_STRING = "std::__cxx11::basic_string<char, std::char_traits<char>, std::all
 _OLD_STRING = "std::basic_string<char, std::char_traits<char>, std::allocator<char> >"
 
 
-def check_symbols(
-    wheel: Contents, framework: Provider | None, dependencies: Sequence[Provider]
-) -> Iterator[Finding]:
+def check_symbols(wheel: Contents, framework: Provider | None, dependencies: Sequence[Provider]) -> Iterator[Finding]:
     scope = _Scope(wheel, framework, dependencies)
     for member, library in wheel.libraries.items():
         outside = [name for name in library.needed if not scope.has_library(name)]
@@ -30,8 +28,7 @@ def check_symbols(
         failed = [
             symbol
             for symbol in unresolved
-            if framework
-            and (not _may_come_from(outside, library, symbol) or scope.knows_namespace_of(symbol))
+            if framework and (not _may_come_from(outside, library, symbol) or scope.knows_namespace_of(symbol))
         ]
         if failed:
             yield from _explain(member, failed, scope)
@@ -148,8 +145,7 @@ def _explain(member: str, symbols: list[str], scope: _Scope) -> Iterator[Finding
         symbol
         for symbol, group in overloads.items()
         if any(
-            ("cxx11" in found) != ("cxx11" in symbol)
-            and _without_abi(names[found]) == _without_abi(names[symbol])
+            ("cxx11" in found) != ("cxx11" in symbol) and _without_abi(names[found]) == _without_abi(names[symbol])
             for found in group
         )
     ]
@@ -163,9 +159,7 @@ def _explain(member: str, symbols: list[str], scope: _Scope) -> Iterator[Finding
             member,
         )
     if rest := sorted(set(symbols) - set(other_abi)):
-        message = (
-            f"{member} needs {listing(_short(names[s]) for s in rest)}: not defined in {scope.description}."
-        )
+        message = f"{member} needs {listing(_short(names[s]) for s in rest)}: not defined in {scope.description}."
         similar = [
             names[found]
             for symbol in rest

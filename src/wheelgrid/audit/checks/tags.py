@@ -35,9 +35,7 @@ def _check_platform(wheel: Contents, arch: str | None) -> Iterator[Finding]:
     tagged = sorted({match[4] for match in map(_PLATFORM.fullmatch, platforms) if match})
     if "any" in platforms:
         if wheel.libraries:
-            message = (
-                f"The wheel is tagged for any platform, but holds native code: {listing(wheel.libraries)}."
-            )
+            message = f"The wheel is tagged for any platform, but holds native code: {listing(wheel.libraries)}."
             yield finding("platform-tag", message)
     elif not tagged or (arch and tagged != [arch]):
         wanted = f"Linux on {arch}" if arch else "Linux"
@@ -81,9 +79,7 @@ def _check_installs_on(wheel: Contents, python: str) -> Iterator[Finding]:
         *compatible_tags(version, interpreter, _platforms(wheel)),
     }
     if not accepted & wheel.tags:
-        yield finding(
-            "python-tag", f"The wheel is tagged {_claim(wheel)}, which Python {python} cannot install."
-        )
+        yield finding("python-tag", f"The wheel is tagged {_claim(wheel)}, which Python {python} cannot install.")
 
 
 def _claim(wheel: Contents) -> str:

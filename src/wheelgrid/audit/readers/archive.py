@@ -89,9 +89,7 @@ def unpacked(content: Iterator[bytes], size: int) -> Iterator[Window]:
 
 def map_members(read: Callable[[zipfile.ZipInfo], T], members: Sequence[zipfile.ZipInfo]) -> list[T]:
     """`read` of each member, in order. Large ones go to threads: inflating and hashing release the GIL."""
-    large = sorted(
-        (member for member in members if member.file_size > CHUNK_BYTES), key=lambda m: -m.file_size
-    )
+    large = sorted((member for member in members if member.file_size > CHUNK_BYTES), key=lambda m: -m.file_size)
     pool = ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1))
     try:
         started = {member: pool.submit(read, member) for member in large}

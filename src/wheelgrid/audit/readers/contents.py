@@ -139,9 +139,7 @@ def _requirements(metadata: Message) -> Iterator[Requirement]:
             yield requirement
 
 
-def _read_member(
-    archive: zipfile.ZipFile, member: zipfile.ZipInfo, record: dict[str, str]
-) -> tuple[str, _Binary]:
+def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, record: dict[str, str]) -> tuple[str, _Binary]:
     recorded = record.get(member.filename, "").partition("=")[0]
     digest = hashlib.new(recorded if recorded in HASHES else "sha256")
 

@@ -64,8 +64,8 @@ class Library:
 class Elf:
     def __init__(self, file: Window) -> None:
         self._file = file
-        bits, order, self.abi, kind, machine, self.version, table, self.flags, entry_size, count, names = (
-            file.unpack(_HEADER, 0, "the ELF header")
+        bits, order, self.abi, kind, machine, self.version, table, self.flags, entry_size, count, names = file.unpack(
+            _HEADER, 0, "the ELF header"
         )
         if bits not in (1, 2) or order not in (1, 2):
             raise MalformedError("its ELF header is damaged")
@@ -165,9 +165,7 @@ class Elf:
             elif info >> 4 == _STB_GLOBAL and name:
                 index = 0
                 if index_section:
-                    (index,) = self.content(index_section).unpack(
-                        _VERSION_INDEX, 2 * number, "a version list"
-                    )
+                    (index,) = self.content(index_section).unpack(_VERSION_INDEX, 2 * number, "a version list")
                 imports[strings.at(name)] = versions.get(index & 0x7FFF)
         return imports, frozenset(exports)
 

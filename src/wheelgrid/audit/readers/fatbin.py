@@ -57,9 +57,7 @@ def read_fatbins(section: Window, relocatable: Window | None = None) -> GpuCode:
     unlinked = _entries(relocatable) if relocatable else ()
     found: dict[str, _Image] = {}
     opened = 0
-    for entry in chain(
-        _entries(section), (entry for entry in unlinked if entry.target.startswith("compute_"))
-    ):
+    for entry in chain(_entries(section), (entry for entry in unlinked if entry.target.startswith("compute_"))):
         # One image with kernels settles a target, so most images are never decompressed.
         if entry.target in found and found[entry.target].has_kernels:
             continue
@@ -68,9 +66,7 @@ def read_fatbins(section: Window, relocatable: Window | None = None) -> GpuCode:
             continue
         opened += entry.size
         if opened > MAX_OPENED_BYTES:
-            raise MalformedError(
-                f"it holds over {MAX_OPENED_BYTES // 10**9} GB of GPU images with no kernels"
-            )
+            raise MalformedError(f"it holds over {MAX_OPENED_BYTES // 10**9} GB of GPU images with no kernels")
         data = _decompress(entry)
         if entry.target.startswith("compute_"):
             found[entry.target] = _read_ptx(data)

@@ -43,11 +43,7 @@ class AnonymousBucket:
                     raise base.MissingError
                 if response.status_code != 200:
                     raise base.error_for(self._location, response.status_code, None)
-                length = (
-                    ""
-                    if "Content-Encoding" in response.headers
-                    else response.headers.get("Content-Length", "")
-                )
+                length = "" if "Content-Encoding" in response.headers else response.headers.get("Content-Length", "")
                 yield base.Download("", int(length) if length.isdecimal() else None, chunks())
 
 

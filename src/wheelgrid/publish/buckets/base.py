@@ -86,9 +86,7 @@ def error_for(location: Location, status: int, code: str | None) -> Exception:
     """The service's own message is left out, because some repeat the request with its keys."""
     answer = f"HTTP {status}" + (f" {code}" if code and code.isalpha() else "")
     if code == "NoSuchBucket":
-        return ConfigError(
-            f"The bucket {location} does not exist.", "Create it, or correct its name or endpoint."
-        )
+        return ConfigError(f"The bucket {location} does not exist.", "Create it, or correct its name or endpoint.")
     if status == 404:
         return MissingError()
     if status == 412:
@@ -100,15 +98,11 @@ def error_for(location: Location, status: int, code: str | None) -> Exception:
             f"{location} refused the storage keys ({answer}).",
             "Check them and this machine's clock. They must be allowed to list, read, write and delete.",
         )
-    return ConfigError(
-        f"{location} refused a request ({answer}).", "Check the endpoint and the bucket's region."
-    )
+    return ConfigError(f"{location} refused a request ({answer}).", "Check the endpoint and the bucket's region.")
 
 
 def connection_error(error: BaseException) -> TransientError:
     untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error)
     return TransientError(
-        "the server's certificate is not trusted"
-        if untrusted
-        else f"no whole answer ({type(error).__name__})"
+        "the server's certificate is not trusted" if untrusted else f"no whole answer ({type(error).__name__})"
     )

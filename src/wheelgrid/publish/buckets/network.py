@@ -16,11 +16,7 @@ def public_url(location: Location, environ: Mapping[str, str]) -> str:
         region = aws_region(environ)
         host = f"s3.{region}.amazonaws.com" if region else "s3.amazonaws.com"
         # A dot in the name would not fit the service's certificate.
-        return (
-            f"https://{host}/{location.bucket}"
-            if "." in location.bucket
-            else f"https://{location.bucket}.{host}"
-        )
+        return f"https://{host}/{location.bucket}" if "." in location.bucket else f"https://{location.bucket}.{host}"
     scheme, host = location.endpoint.split("://")
     if location.scheme == "bos" and host.endswith(".bcebos.com"):
         return f"{scheme}://{location.bucket}.{host}" if host.count(".") == 2 else location.endpoint
@@ -34,9 +30,7 @@ def proxies_for(url: str, environ: Mapping[str, str]) -> dict[str, str]:
         return environ.get(name) or environ.get(name.upper(), "")
 
     target = urlsplit(url)
-    exempt = [
-        entry.strip().lstrip("*.").lower() for entry in variable("no_proxy").split(",") if entry.strip()
-    ]
+    exempt = [entry.strip().lstrip("*.").lower() for entry in variable("no_proxy").split(",") if entry.strip()]
     names = (f".{target.hostname}", f".{target.netloc}")
     proxy = variable(f"{target.scheme}_proxy")
     if not proxy or any(not entry or name.endswith(f".{entry}") for entry in exempt for name in names):

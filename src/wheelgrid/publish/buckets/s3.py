@@ -53,9 +53,7 @@ class S3Bucket:
             yield
         except ClientError as error:
             status = error.response["ResponseMetadata"]["HTTPStatusCode"]
-            raise base.error_for(
-                self._location, status, error.response.get("Error", {}).get("Code")
-            ) from None
+            raise base.error_for(self._location, status, error.response.get("Error", {}).get("Code")) from None
         except (BotoCoreError, ResponseParserError, HTTPError, OSError) as error:
             raise base.connection_error(error) from None
 
@@ -83,9 +81,7 @@ class S3Bucket:
                 for item in page.get("Contents", ()):
                     if item["Key"] != folder:
                         listing.files[item["Key"].removeprefix(folder)] = item["ETag"].strip('"')
-                listing.folders.update(
-                    item["Prefix"][len(folder) : -1] for item in page.get("CommonPrefixes", ())
-                )
+                listing.folders.update(item["Prefix"][len(folder) : -1] for item in page.get("CommonPrefixes", ()))
         return listing
 
     def put(self, key: str, data: bytes, expect: str | None) -> None:

@@ -1,0 +1,101 @@
+"""Write images/pins/ and tests/tools.txt anew. Run it as `nox -s pin`; it needs mmdebstrap."""
+
+import asyncio
+import os
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+
+import rattler
+
+from wheelgrid.axes import cuda_version, python_tag
+from wheelgrid.cache.store import OPEN_SCOPE, Cache
+from wheelgrid.config.runner import Runner
+from wheelgrid.images.recipe import DEBIAN_SUITE, DEFAULT_GLIBC
+from wheelgrid.lock.index import Target
+from wheelgrid.lock.resolve import Request, resolve
+from wheelgrid.machine import Machine
+from wheelgrid.network import Network
+
+ROOT = Path(__file__).parent.parent
+PYTHONS = ("3.10", "3.11", "3.12", "3.13")
+PLATFORMS = {"x86_64": ("linux-64", "amd64"), "aarch64": ("linux-aarch64", "arm64")}
+DEBIAN = "g++,git,make,patchelf,ccache,ca-certificates,libgomp1,libgfortran5,pkg-config"
+COMPILER = ("cuda-nvcc-impl", "cuda-cudart-dev", "cuda-cuobjdump", "cuda-driver-dev")
+LIBRARIES = ("libcublas-dev", "libcusparse-dev", "libcusolver-dev", "libcudnn-dev")
+
+
+def write(path: Path, lines: Iterable[str]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("\n".join(["# Written by `nox -s pin`.", *sorted(lines), ""]))
+
+
+def conda(arch: str, *specs: str, glibc: str = "2.28") -> set[str]:
+    virtual = [
+        rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0"))
+        for name, version in (("__glibc", glibc), ("__linux", "4.18"), ("__unix", "0"))
+    ]
+    solving = rattler.solve(["conda-forge"], specs, platforms=[PLATFORMS[arch][0], "noarch"], virtual_packages=virtual)
+    return {f"conda-forge {r.name.normalized} {r.subdir}/{r.file_name} {r.sha256.hex()}" for r in asyncio.run(solving)}
+
+
+def pypi(machine: Machine, *requirements: str) -> set[str]:
+    pins = resolve(machine, Request(Target("3.12", "aarch64", DEFAULT_GLIBC), requirements))
+    return {f"pypi {pin.name} {pin.filename} {pin.sha256}" for pin in pins if pin.name != "cuda-toolkit"}
+
+
+def debian(arch: str) -> list[str]:
+    """Only from the release itself: the security archive drops a version as soon as the next is out."""
+    only_release = """sed -i '/-security\\|-updates/d' "$1/etc/apt/sources.list" """
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o755)
+        subprocess.run(
+            [
+                *("mmdebstrap", "--quiet", "--variant=extract", f"--architectures={PLATFORMS[arch][1]}"),
+                *(f"--include={DEBIAN},apt,?essential,?priority(required)", f"--setup-hook={only_release}"),
+                *("--skip=essential/unlink", "--skip=cleanup", "--skip=check/qemu", DEBIAN_SUITE, folder),
+            ],
+            check=True,
+        )
+        names = (path.name.split("_") for path in Path(folder, "var/cache/apt/archives").glob("*.deb"))
+        return [f"{name}={version.replace('%3a', ':')}" for name, version, _ in names]
+
+
+def main(machine: Machine) -> None:
+    pins = ROOT / "images" / "pins"
+    for arch in PLATFORMS:
+        write(pins / arch / "debian.txt", debian(arch))
+        for python in PYTHONS:
+            write(pins / arch / f"{python_tag(python)}.txt", conda(arch, f"python={python}", "pip"))
+    for cuda in ("cu129", "cu130", "cu132"):
+        version = f"cuda-version={cuda_version(cuda)}"
+        compiler, whole = conda("x86_64", version, *COMPILER), conda("x86_64", version, *COMPILER, *LIBRARIES)
+        headers = {line for line in whole if line.split()[1] in LIBRARIES}
+        write(pins / "x86_64" / f"{cuda}.txt", compiler | headers)
+        write(pins / "x86_64" / f"{cuda}-libraries.txt", whole - compiler - headers)
+    # NVIDIA's wheels have an nvcc for aarch64 from CUDA 13 on.
+    for cuda in ("cu130", "cu132"):
+        version = f"=={cuda_version(cuda)}.*"
+        compiler = pypi(machine, f"cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]{version}")
+        libraries = pypi(machine, f"cuda-toolkit[cublas,cusparse,cusolver]{version}", "nvidia-cudnn-cu13")
+        write(pins / "aarch64" / f"{cuda}.txt", compiler)
+        write(pins / "aarch64" / f"{cuda}-libraries.txt", libraries - compiler)
+    write(pins / "x86_64" / "ccache.txt", conda("x86_64", "ccache", glibc="2.17"))
+    write(ROOT / "tests" / "tools.txt", conda("x86_64", "actionlint", "seaweedfs=4.18"))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as cache:
+        network = Network.of(Runner(), os.environ)
+        main(
+            Machine(
+                os.environ,
+                Runner(),
+                Cache(Path(cache), OPEN_SCOPE),
+                network,
+                lambda _: None,
+                threading.Event(),
+            )
+        )

@@ -1,0 +1,5 @@
+import sys
+
+from wheelgrid.cli import main
+
+sys.exit(main())

@@ -1,0 +1,50 @@
+"""Resolving the built wheel's own requirements, under the lock."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from wheelgrid.errors import CellError
+from wheelgrid.files import sha256_of_value
+from wheelgrid.lock.index import Target
+from wheelgrid.lock.resolve import Request, resolve
+from wheelgrid.network import as_url
+from wheelgrid.plan.cells import DEFAULT_SUITE
+from wheelgrid.records import Cell, Pin
+from wheelgrid.run import Run
+from wheelgrid.wheelfile import read_metadata
+
+
+def resolve_dependencies(run: Run, cell: Cell, wheel: Path, framework: Path | None) -> dict[str, tuple[Pin, ...]]:
+    """For each suite: all that the wheel and the framework need, at that suite's locked versions."""
+    locked = run.lock.cells[cell.id]
+    assert locked.build
+    requirements = read_metadata(wheel, wheel.name).requires
+    metadata = read_metadata(framework, framework.name) if framework else None
+    indexes = tuple(as_url(index, run.checkout) for index in cell.settings.package.indexes)
+    environments = locked.suites or {DEFAULT_SUITE: locked.build}
+    return {
+        name: _resolve(
+            run,
+            Request(Target(cell.python, cell.arch, env.glibc), requirements, metadata, indexes, env.packages),
+        )
+        for name, env in environments.items()
+    }
+
+
+def _resolve(run: Run, request: Request) -> tuple[Pin, ...]:
+    locked = {pin.name: pin for pin in request.constraints}
+    question = [asdict(request.target), request.requirements, request.framework and asdict(request.framework)]
+    key = "needs-" + sha256_of_value([question, [pin.sha256 for pin in request.constraints]])
+    if isinstance(names := run.machine.cache.recall(key), list):
+        return tuple(locked[name] for name in names)
+    try:
+        pins = resolve(run.machine, request)
+    except CellError as error:
+        raise CellError(
+            f"The wheel's own requirements do not fit the lock: {error.problem.splitlines()[0]}",
+            "Correct them, or repeat them in test.requires so that the lock allows for them.",
+        ) from error
+    # An answer that the lock alone decides cannot change, so the index need not be asked again.
+    if all(pin.name in locked for pin in pins):
+        run.machine.cache.remember(key, [pin.name for pin in pins])
+    return tuple(locked.get(pin.name, pin) for pin in pins)

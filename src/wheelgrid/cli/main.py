@@ -1,0 +1,119 @@
+# PYTHON_ARGCOMPLETE_OK
+"""From arguments to a command, and from whatever it raises to an exit code."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from wheelgrid.cli.parser import make_parser
+from wheelgrid.errors import StoppedError, WheelgridError, from_os_error
+
+if TYPE_CHECKING:
+    from wheelgrid.cli.screen import Screen
+    from wheelgrid.request import Request
+
+    Command = Callable[[argparse.Namespace, Request, Screen], int]
+
+# Each command is the function of its name in one of these modules, which is imported only when it is used.
+_MODULES = {
+    "planning": ("plan",),
+    "steps": ("run", "lock", "build", "test", "publish", "nightly"),
+    "replays": ("repro", "bisect"),
+    "tools": ("audit", "report", "pin", "gc", "schema", "completion"),
+    "setup": ("init", "doctor"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser()
+    if "_ARGCOMPLETE" in os.environ:
+        import argcomplete
+
+        argcomplete.autocomplete(parser)
+    arguments = parse(parser, argv)
+    return carry_out(arguments, command_named(arguments.command), dict(os.environ))
+
+
+def command_named(name: str) -> "Command":
+    module = next(module for module, commands in _MODULES.items() if name in commands)
+    command: Command = getattr(importlib.import_module(f"wheelgrid.cli.{module}"), name)
+    return command
+
+
+def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
+    arguments, rest = parser.parse_known_args(argv)
+    # argparse loses test ids that come after an option.
+    if arguments.command == "repro" and not any(word.startswith("-") for word in rest):
+        arguments.tests += rest
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}; see `wheelgrid {arguments.command} --help`")
+    return arguments
+
+
+def carry_out(
+    arguments: argparse.Namespace,
+    command: "Command",
+    environ: dict[str, str],
+    replay_command: str = "wheelgrid repro",
+) -> int:
+    from wheelgrid.cli.screen import Screen
+
+    with Screen(environ, arguments.json, replay_command) as screen, _stopping_on_signals() as stop:
+        try:
+            return command(arguments, _request(arguments, environ, screen, stop), screen)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 1
+        except (WheelgridError, OSError, KeyboardInterrupt) as raised:
+            error = raised if isinstance(raised, WheelgridError) else None
+            if isinstance(raised, OSError):
+                error = from_os_error(raised)
+            error = StoppedError() if error is None or isinstance(raised.__context__, KeyboardInterrupt) else error
+            screen.error(error)
+            return error.exit_code
+
+
+def _request(
+    arguments: argparse.Namespace, environ: dict[str, str], screen: "Screen", stop: threading.Event
+) -> "Request":
+    from wheelgrid.request import Request
+
+    given = vars(arguments)
+    same_name = ("source", "matrix", "runner", "run_dir", "event", "ref", "base", "runtime", "lock", "jobs")
+    return Request(
+        environ,
+        screen.show,
+        stop,
+        cells=tuple(arguments.cell),
+        merge_from=tuple(given.get("merge_from") or ()),
+        executor=given.get("executor", "local"),
+        emulate=given.get("emulate", False),
+        reuse=not given.get("no_cache"),
+        **{name: given[name] for name in same_name if name in given},
+    )
+
+
+@contextmanager
+def _stopping_on_signals() -> Iterator[threading.Event]:
+    """Workers hear of an interrupt before the main thread starts waiting for them."""
+    stop = threading.Event()
+
+    def interrupt(number: int, frame: object) -> None:
+        stop.set()
+        raise KeyboardInterrupt
+
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    # nohup asks for SIGHUP to be ignored.
+    wanted = [n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+    before = {number: signal.signal(number, interrupt) for number in wanted}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,190 @@
+"""The commands and their options. It imports little, so that --help and completion are quick."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from wheelgrid import __version__
+
+_EXAMPLES = """\
+examples:
+  wheelgrid init                               write a first matrix file and noxfile
+  wheelgrid run --cell 'cu130-py312-*'         build, audit and test some cells
+  wheelgrid repro RUN/cells/ID/cell.json       replay a failed cell here
+
+exit codes: 0 done, 1 a cell failed, 2 bad configuration, 3 infrastructure (worth a retry),
+4 refused by the publish rule, 130 interrupted"""
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
+    return int(text)
+
+
+def _option(text: str, **details: Any) -> dict[str, Any]:
+    return {"help": text, **details}
+
+
+def _switch(text: str) -> dict[str, Any]:
+    return {"help": text, "action": "store_true"}
+
+
+_COMMON = {
+    "-m --matrix": _option("the matrix file (or WHEELGRID_MATRIX)", type=Path, metavar="FILE"),
+    "--source": _option("the git checkout; default: this one", type=Path, metavar="DIR"),
+    "--run-dir": _option("the run folder (or WHEELGRID_RUN)", type=Path, metavar="DIR"),
+    "--runner": _option("this machine's runner file (or WHEELGRID_RUNNER)", type=Path, metavar="FILE"),
+    "--cell": _option("only cells whose id matches; repeatable", action="append", default=[], metavar="GLOB"),
+    "--runtime": _option("default: docker", type=str.lower, choices=("docker", "host")),
+    "--event": _option("default: what CI says", type=str.lower, choices=("pr", "push", "schedule", "local")),
+    "--ref": _option("what was pushed: refs/heads/NAME or refs/tags/NAME"),
+    "--base": _option("count changes from the merge base with this", metavar="REF"),
+    "--json": _switch("one JSON value on standard output, all else on standard error"),
+}
+_FROM = {
+    "--from": _option(
+        "merge other hosts' run folders first",
+        type=Path,
+        action="extend",
+        nargs="+",
+        dest="merge_from",
+        metavar="DIR",
+    )
+}
+_LOCK = {"--lock": _option("take an earlier lock.json, or 'last-good'", type=Path, metavar="FILE")}
+_WORK = {
+    "-j --jobs": _option("cores to use; default: all", type=_count, metavar="N"),
+    "--no-cache": _switch("reuse no wheel and no object"),
+    "--emulate": _switch("also run cells of another CPU, under a registered emulator"),
+}
+_CELLS = {
+    **_FROM,
+    **_LOCK,
+    **_WORK,
+    "--executor": _option("ray: use the cluster at RAY_ADDRESS", choices=("local", "ray"), default="local"),
+}
+_FAILED = {"--failed": _switch("only the cells of the run that did not pass, under its lock")}
+_BLAME = {"--blame": _switch("try failed cells on the last good framework, and say what is to blame")}
+_RECORD = {"record": _option("a cell.json, or a published wheel's path or address", metavar="RECORD")}
+
+# Each command's summary, example and own options.
+COMMANDS: dict[str, tuple[str, str, dict[str, dict[str, Any]]]] = {
+    "run": (
+        "the whole flow for this event: plan, lock, build, audit, test, and on a push, publish",
+        "--cell 'cu130-*' --runtime host",
+        {**_CELLS, **_FAILED, **_BLAME, "--no-test": _switch("end after the audit")},
+    ),
+    "plan": ("list the cells and suites that would run", "--event pr --base origin/main", _FROM),
+    "lock": ("choose the framework, packages and images, once", "--run-dir run", {**_FROM, **_LOCK}),
+    "build": (
+        "build and audit; plans and locks if need be",
+        "--run-dir run --cell cu130-py312-x86_64",
+        _CELLS,
+    ),
+    "test": (
+        "test a run's wheels, or one built elsewhere",
+        "--run-dir run --from downloaded/",
+        {**_CELLS, **_FAILED, **_BLAME, "--wheel": _option("test this wheel", type=Path, metavar="FILE")},
+    ),
+    "publish": (
+        "upload a push's wheels and update the index",
+        "--dry-run",
+        {**_FROM, "--dry-run": _switch("list what a push would write; needs no keys")},
+    ),
+    "audit": (
+        "check any wheel, with no GPU and no toolkit",
+        "dist/ops-1.0-cp312-cp312-linux_x86_64.whl --gpu-archs 8.0,9.0 --cuda cu130",
+        {
+            "wheel": _option("the wheel to check", type=Path, metavar="WHEEL"),
+            "--gpu-archs": _option("architectures that it must hold", default="", metavar="LIST"),
+            "--cuda": _option("the CUDA version that it must be for, such as cu130"),
+            "--framework": _option("resolve symbols against this wheel", type=Path, metavar="WHEEL"),
+            "--dependency": _option("and against this one", type=Path, action="append", default=[], metavar="WHEEL"),
+            "--waive": _option("let a finding through", action="append", default=[], metavar="CODE"),
+        },
+    ),
+    "repro": (
+        "replay a cell from its record",
+        "run/cells/cu130-py312-x86_64/cell.json --worktree tests/test_rope.py::test_odd_width",
+        {
+            **_RECORD,
+            "tests": _option("run only these tests", nargs="*", metavar="TEST"),
+            "--shell": _switch("open the cell's environment, with the failing command in the history"),
+            "--worktree": _switch("use the checkout as it is now, under the recorded lock"),
+            **_WORK,
+        },
+    ),
+    "bisect": (
+        "find the first framework nightly on which a cell fails",
+        "run/cells/cu130-py312-x86_64/cell.json --good 3.5.0.dev20260701",
+        {
+            **_RECORD,
+            "--good": _option("a version on which it passed", required=True, metavar="VERSION"),
+            **_WORK,
+        },
+    ),
+    "nightly": (
+        "test against the newest nightly, and compare with earlier nights",
+        "--published --blame",
+        {
+            **_CELLS,
+            **_BLAME,
+            "--published": _switch("build nothing; test the last published wheels"),
+            "--keep": _option("nights whose run folders stay; default: 7", type=_count, default=7, metavar="N"),
+            "--max-age": _option("warn of what is older; default: 3", type=_count, default=3, metavar="DAYS"),
+        },
+    ),
+    "report": (
+        "write one HTML page about a run",
+        "--output report.html",
+        {
+            **_FROM,
+            "-o --output": _option("default: report.html in the run folder", type=Path, metavar="FILE"),
+        },
+    ),
+    "init": (
+        "write a first matrix file and noxfile; overwrites nothing",
+        "--workflows",
+        {
+            "--package": _option("the package's folder; default: looked for", metavar="DIR"),
+            "--workflows": _switch("also write GitHub workflows"),
+        },
+    ),
+    "doctor": ("check this host, and give the fix for each fault", "--runtime docker", {}),
+    "pin": (
+        "pin the matrix's image tags to digests, in a file to commit",
+        "--update",
+        {"--update": _switch("look up tags that are already pinned too")},
+    ),
+    "schema": (
+        "print the JSON Schema of the matrix file or the runner file",
+        "> wheelgrid.schema.json",
+        {"kind": _option("default: matrix", nargs="?", choices=("matrix", "runner"), default="matrix")},
+    ),
+    "completion": (
+        "print a shell's completion script",
+        "bash >> ~/.bashrc",
+        {"shell": _option("the shell", choices=("bash", "zsh", "fish"))},
+    ),
+    "gc": (
+        "trim the cache to a size, least recently used first",
+        "--size 20g",
+        {"--size --max-size": _option("default: the runner file's cache-size", metavar="SIZE")},
+    ),
+}
+
+
+def make_parser() -> argparse.ArgumentParser:
+    style: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
+    description = "Build, prove and publish CUDA extension wheels across a CUDA x Python x CPU matrix."
+    parser = argparse.ArgumentParser(prog="wheelgrid", description=description, epilog=_EXAMPLES, **style)
+    parser.add_argument("--version", action="version", version=f"wheelgrid {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, (summary, example, options) in COMMANDS.items():
+        epilog = f"example:\n  wheelgrid {name} {example}"
+        command = commands.add_parser(name, help=summary, description=summary, epilog=epilog, **style)
+        for group, table in ((command, options), (command.add_argument_group("common options"), _COMMON)):
+            for flags, details in table.items():
+                group.add_argument(*flags.split(), **details)
+    return parser

@@ -1,0 +1,53 @@
+"""The repro and bisect commands."""
+
+from argparse import Namespace
+
+from wheelgrid.cli.screen import Screen
+from wheelgrid.cli.summary import outcome_as_json, show_outcome
+from wheelgrid.replay import bisect as search
+from wheelgrid.replay.repro import replay
+from wheelgrid.request import Request
+from wheelgrid.workplace import ShellClosed
+
+
+def repro(arguments: Namespace, request: Request, screen: Screen) -> int:
+    if arguments.shell:
+        screen.give_up_terminal()
+    try:
+        result = replay(
+            request,
+            arguments.record,
+            worktree=arguments.worktree,
+            shell=arguments.shell,
+            tests=tuple(arguments.tests),
+        )
+    except ShellClosed:
+        return 0
+    show_outcome(screen, result.outcome)
+    recorded = result.recorded
+    was = f"{recorded.status}{f' at {recorded.step}' if recorded.cause else ''}"
+    screen.say(f"The outcome {'matches' if result.same_outcome else 'differs from'} the record ({was}).")
+    if not result.same_outcome and recorded.cause:
+        screen.say(f"  The recorded cause: {recorded.cause}")
+    if result.same_bytes is not None:
+        screen.say(f"The wheel's bytes {'match' if result.same_bytes else 'differ from'} the record.")
+    for line in result.differences[:20]:
+        screen.say(f"  {line}")
+    comparison = {key: getattr(result, key) for key in ("same_outcome", "same_bytes", "differences")}
+    screen.answer({**outcome_as_json(result.outcome), **comparison})
+    return result.outcome.exit_code
+
+
+def bisect(arguments: Namespace, request: Request, screen: Screen) -> int:
+    found = search.bisect(request, arguments.record, arguments.good)
+    screen.end_progress()
+    screen.say()
+    screen.say("Last good: ", (found.last_good, "green"))
+    screen.say("First bad: ", (found.first_bad, "bold red"))
+    if found.untried:
+        screen.say(f"Could not be tried, so the break may lie here too: {', '.join(found.untried)}")
+    if found.commits:
+        screen.say(f"Framework commits: {found.commits}")
+    screen.say(f"Cause: {found.cause}\nRecord: {found.record}\nBuilds: {found.builds}")
+    screen.answer(found.model_dump(mode="json"))
+    return 0

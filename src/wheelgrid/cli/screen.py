@@ -1,0 +1,146 @@
+"""All output: live progress on a terminal, plain lines elsewhere, and the one JSON value."""
+
+import json
+import re
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+from wheelgrid.cli import github
+from wheelgrid.errors import WheelgridError
+from wheelgrid.progress import CellFinished, Notice, Progress, StepStarted, Transfer
+from wheelgrid.secrets import Redactor
+
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
+    from rich.live import Live
+
+STATUS_STYLES = {"passed": "green", "failed": "bold red", "error": "bold magenta", "untested": "yellow"}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_SECONDS_BETWEEN_TRANSFER_LINES = 15
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f}s" if seconds < 60 else f"{int(seconds // 60)}m{int(seconds % 60):02}s"
+
+
+class Screen:
+    def __init__(self, environ: Mapping[str, str], as_json: bool, replay_command: str) -> None:
+        self.environ, self.as_json, self.replay_command = environ, as_json, replay_command
+        self._stream = sys.stderr if as_json else sys.stdout
+        self._is_terminal = self._stream.isatty() and environ.get("TERM") != "dumb"
+        self._redact = Redactor.of(environ)
+        self._turn = threading.RLock()
+        self._steps: dict[str, tuple[str, float]] = {}
+        self._transfers: dict[str, tuple[Transfer, float]] = {}
+        self._live: Live | None = None
+        self._answered = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self.end_progress()
+
+    @cached_property
+    def _console(self) -> "Console":
+        from rich.console import Console
+
+        return Console(file=self._stream, highlight=False, soft_wrap=True, _environ=self.environ)
+
+    def as_text(self, text: str) -> str:
+        """Logs and names are shown, never obeyed, by a terminal or by a CI service that reads the output."""
+        text = _CONTROL.sub("", self._redact(text)).replace("##[", "## [")
+        return re.sub(r"(?m)^(\s*):(?=:)", r"\1: ", text).encode(errors="replace").decode()
+
+    def say(self, *parts: str | tuple[str, str]) -> None:
+        """One line, from plain parts and (text, style) parts."""
+        styled = [(self.as_text(p), "") if isinstance(p, str) else (self.as_text(p[0]), p[1]) for p in parts]
+        with self._turn:
+            if self._is_terminal:
+                from rich.text import Text
+
+                self._console.print(Text.assemble(*styled))
+            else:
+                line = "".join(text for text, _ in styled).rstrip()
+                encoding = self._stream.encoding or "utf-8"
+                print(line.encode(encoding, "replace").decode(encoding), file=self._stream, flush=True)
+
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+        """Never wrapped, so that ids and file names can be copied whole."""
+        widths = [max(map(len, column)) + 2 for column in zip(header, *rows, strict=True)]
+        widths[-1] = 0
+        self.say(*((text.ljust(width), "bold") for text, width in zip(header, widths, strict=True)))
+        for row in rows:
+            self.say(*((t.ljust(width), STATUS_STYLES.get(t, "")) for t, width in zip(row, widths, strict=True)))
+
+    def answer(self, value: object) -> None:
+        if self.as_json:
+            self._answered = True
+            print(self._redact(json.dumps(value, indent=2, default=str)), flush=True)
+
+    def error(self, error: WheelgridError) -> None:
+        self.end_progress()
+        print(f"wheelgrid: {self.as_text(str(error))}", file=sys.stderr, flush=True)
+        github.annotate(self.environ, "wheelgrid", self._redact(str(error)))
+        if not self._answered:
+            self.answer({"error": error.problem, "next_step": error.next_step, "exit_code": error.exit_code})
+
+    def show(self, event: Progress) -> None:
+        with self._turn:
+            match event:
+                case Notice(text, cell, warning):
+                    self.say((f"{'warning: ' * warning}{cell + ': ' if cell else ''}{text}", "yellow" * warning))
+                case StepStarted(cell, step):
+                    self._steps[cell] = step, self._steps.get(cell, (step, time.monotonic()))[1]
+                    if not self._is_terminal and step in ("build", "test"):
+                        self.say(f"{cell}: {step}")
+                case CellFinished(record):
+                    self._steps.pop(record.id, None)
+                    status = record.status, STATUS_STYLES.get(record.status, "")
+                    self.say(f"{record.id}: ", status, f" in {duration(record.seconds)}")
+                case Transfer():
+                    self._note_transfer(event)
+            if self._is_terminal and not self._live and (self._steps or self._transfers):
+                from rich.live import Live
+
+                self._live = Live(console=self._console, get_renderable=self._board, transient=True)
+                self._live.start()
+
+    def end_progress(self) -> None:
+        if live := self._live:
+            live.stop()
+        self._live = None
+        self._steps.clear()
+        self._transfers.clear()
+
+    def give_up_terminal(self) -> None:
+        """A shell is about to take it over."""
+        self._is_terminal = False
+
+    def _note_transfer(self, transfer: Transfer) -> None:
+        now = time.monotonic()
+        said = self._transfers.get(transfer.name, (transfer, now))[1]
+        if not self._is_terminal and now - said > _SECONDS_BETWEEN_TRANSFER_LINES:
+            self.say(_describe(transfer))
+            said = now
+        self._transfers[transfer.name] = transfer, said
+        if transfer.done == transfer.total:
+            del self._transfers[transfer.name]
+
+    def _board(self) -> "RenderableType":
+        from rich.text import Text
+
+        now, steps = time.monotonic(), dict(self._steps)
+        width = max(map(len, steps), default=0)
+        lines = [f"{cell:{width}}  {step:5}  {duration(now - since)}" for cell, (step, since) in steps.items()]
+        lines += [_describe(transfer) for transfer, _ in list(self._transfers.values())]
+        return Text(self.as_text("\n".join(lines)), "cyan", no_wrap=True, overflow="ellipsis")
+
+
+def _describe(transfer: Transfer) -> str:
+    total = f" of {transfer.total / 1e6:.0f}" if transfer.total else ""
+    return f"{transfer.name}: {transfer.done / 1e6:.0f}{total} MB"

@@ -1,0 +1,153 @@
+"""The commands that take a run through its steps."""
+
+from argparse import Namespace
+from dataclasses import asdict
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from wheelgrid import flow
+from wheelgrid.cli.planning import give_job_matrix
+from wheelgrid.cli.screen import Screen
+from wheelgrid.cli.summary import outcome_as_json, show_outcome
+from wheelgrid.errors import PublishRefusedError, worst_exit_code
+from wheelgrid.event import detect_event
+from wheelgrid.nightly.night import run_night
+from wheelgrid.publish import step as publishing
+from wheelgrid.publish.rule import why_no_upload
+from wheelgrid.replay.swap import assign_blame
+from wheelgrid.report.page import write_report
+from wheelgrid.request import Planned, Request, continue_run, has_latest_run, plan_run
+
+
+def run(arguments: Namespace, request: Request, screen: Screen) -> int:
+    planned = flow.plan_for_failed(request) if arguments.failed else plan_run(request)
+    publishing.check_before_building(planned.plan, planned.event, planned.machine.transfer_environ)
+    outcome = _shown(arguments, screen, flow.build(planned, then_test=not arguments.no_test))
+    answer = outcome_as_json(outcome)
+    if reason := why_no_upload(planned.plan, planned.event):
+        screen.say(reason)
+    elif outcome.exit_code:
+        screen.say("Nothing was uploaded, since not every cell succeeded.")
+    else:
+        answer["published"] = _publish(planned, screen, dry_run=False)
+    screen.answer(answer)
+    return outcome.exit_code
+
+
+def lock(arguments: Namespace, request: Request, screen: Screen) -> int:
+    planned = plan_run(request)
+    locked = flow.lock_only(planned)
+    screen.end_progress()
+    cells = {cell_id: locked.cells[cell_id] for cell_id in planned.selected}
+    rows = [
+        (
+            cell_id,
+            f"{cell.framework.name} {cell.framework.version}" if cell.framework else "-",
+            (cell.build.image or "host").rpartition("/")[2][:60] if cell.build else "-",
+        )
+        for cell_id, cell in cells.items()
+    ]
+    screen.table(("cell", "framework", "image"), rows)
+    unlocked = {cell_id: cell for cell_id, cell in cells.items() if cell.problem}
+    for problem in dict.fromkeys(cell.problem for cell in unlocked.values()):
+        screen.say(
+            (", ".join(c for c, cell in unlocked.items() if cell.problem == problem), "bold red"),
+            f": {problem}",
+        )
+    screen.say(f"Run folder: {planned.folder.path}")
+    give_job_matrix(planned, screen)
+    screen.answer({**locked.model_dump(mode="json"), "run_dir": planned.folder.path})
+    return worst_exit_code(3 if cell.infrastructure else 1 for cell in unlocked.values())
+
+
+def build(arguments: Namespace, request: Request, screen: Screen) -> int:
+    return finish(arguments, screen, flow.build(plan_run(request), then_test=False))
+
+
+def test(arguments: Namespace, request: Request, screen: Screen) -> int:
+    if arguments.wheel:
+        outcome = flow.test_wheels(flow.plan_for_wheel(request, arguments.wheel), lambda _: arguments.wheel)
+    elif arguments.failed:
+        outcome = flow.build(flow.plan_for_failed(request), then_test=True)
+    else:
+        outcome = flow.test(continue_run(request))
+    return finish(arguments, screen, outcome)
+
+
+def publish(arguments: Namespace, request: Request, screen: Screen) -> int:
+    event = detect_event(request.environ, request.event, request.ref)
+    if arguments.dry_run:
+        planned = _run_to_rehearse(request)
+    elif event.kind != "push":
+        raise PublishRefusedError(
+            f"Only a push uploads, and this is a {event.kind} run.",
+            "`wheelgrid publish --dry-run` lists what a push would write.",
+        )
+    else:
+        planned = continue_run(request)
+    screen.answer(_publish(planned, screen, dry_run=arguments.dry_run))
+    return 0
+
+
+def _run_to_rehearse(request: Request) -> Planned:
+    """A dry run needs no earlier step, and may look at another event's run."""
+    folder = request.named_folder()
+    if not (request.merge_from or (folder.plan_file.is_file() if folder else has_latest_run(request))):
+        return plan_run(request)
+    return continue_run(request, reading_only=True)
+
+
+def nightly(arguments: Namespace, request: Request, screen: Screen) -> int:
+    options = {
+        "published": arguments.published,
+        "keep": arguments.keep,
+        "max_age": timedelta(arguments.max_age),
+    }
+    night = run_night(request, datetime.now(UTC), **options)
+    outcome = _shown(arguments, screen, night.outcome)
+    screen.say()
+    for trend in night.trends:
+        since = f" (red since {trend.since:%Y-%m-%d})" if trend.kind != "newly failing" else ""
+        screen.say(
+            (trend.kind.capitalize(), "green" if trend.kind == "fixed" else "bold red"),
+            f": {trend.cell}{since}",
+        )
+        screen.say(f"  {trend.describe_changes()}")
+    if not night.trends:
+        screen.say("No cell has turned red or green since the last night.")
+    for warning in night.warnings:
+        screen.say((f"warning: {warning}", "yellow"))
+    screen.say(f"Report: {write_report(outcome.planned.folder, night.history, screen.replay_command)}")
+    trends = [asdict(trend) for trend in night.trends]
+    screen.answer({**outcome_as_json(outcome), "trends": trends, "warnings": night.warnings})
+    return outcome.exit_code
+
+
+def _shown(arguments: Namespace, screen: Screen, outcome: flow.Outcome) -> flow.Outcome:
+    if getattr(arguments, "blame", False):
+        outcome = assign_blame(outcome)
+    show_outcome(screen, outcome) if outcome.records else screen.say("Every cell of the run has passed already.")
+    return outcome
+
+
+def finish(arguments: Namespace, screen: Screen, outcome: flow.Outcome) -> int:
+    outcome = _shown(arguments, screen, outcome)
+    screen.answer(outcome_as_json(outcome))
+    return outcome.exit_code
+
+
+def _publish(planned: Planned, screen: Screen, *, dry_run: bool) -> dict[str, Any]:
+    request = planned.request
+    environ = planned.machine.transfer_environ
+    result = publishing.publish(planned.folder, planned.event, planned.checkout, environ, request.emit, dry_run=dry_run)
+    screen.end_progress()
+    if dry_run:
+        screen.say("A push would write:" if result.written else "A push would write nothing.")
+    for address in result.written:
+        if dry_run or address.endswith(".whl"):
+            screen.say(f"  {address}" if dry_run else f"Uploaded {address}")
+    for refusal in result.refusals:
+        screen.say((f"As things stand it would be refused: {refusal}", "yellow"))
+    if not dry_run:
+        screen.say(f"Published: {len(result.written)} files written, {len(result.unchanged)} already there.")
+    return result.model_dump(mode="json")

@@ -1,0 +1,99 @@
+"""The commands that stand apart from a run's flow."""
+
+import json
+from argparse import Namespace
+
+from wheelgrid import axes
+from wheelgrid.cache.gc import trim
+from wheelgrid.cache.store import cache_root
+from wheelgrid.cli.screen import Screen
+from wheelgrid.config.matrix import find_matrix_file, read_matrix
+from wheelgrid.config.runner import read_size
+from wheelgrid.errors import ConfigError
+from wheelgrid.request import Request, continue_run
+from wheelgrid.source.git import find_checkout
+
+
+def audit(arguments: Namespace, request: Request, screen: Screen) -> int:
+    from wheelgrid.audit.wheel import Expectation, audit_wheel
+
+    try:
+        archs = axes.read_gpu_archs(arguments.gpu_archs)
+        cuda = axes.read_cuda(arguments.cuda) if arguments.cuda else None
+    except ValueError as error:
+        raise ConfigError(f"{error}.") from None
+    expectation = Expectation(
+        gpu_archs=archs,
+        cuda=cuda,
+        framework=arguments.framework,
+        dependencies=tuple(arguments.dependency),
+        waive=tuple(arguments.waive),
+    )
+    result = audit_wheel(arguments.wheel, expectation)
+    for member, targets in result.gpu_code.items():
+        screen.say(f"{member}: {', '.join(targets)}")
+    for finding in result.findings:
+        style = {"error": "bold red", "warning": "yellow"}.get(finding.severity, "")
+        screen.say((f"{finding.severity} {finding.code}", style), f": {finding.message}")
+    screen.say(f"{arguments.wheel.name}: ", ("failed", "bold red") if result.errors else ("passed", "green"))
+    screen.answer({"wheel": arguments.wheel.name, "passed": not result.errors, **result.model_dump(mode="json")})
+    return 1 if result.errors else 0
+
+
+def report(arguments: Namespace, request: Request, screen: Screen) -> int:
+    from wheelgrid.nightly.history import History, read_history
+    from wheelgrid.nightly.lastgood import history_folder
+    from wheelgrid.report.page import write_report
+
+    folder = request.named_folder()
+    try:
+        planned = continue_run(request, reading_only=True)
+        folder = planned.folder
+        history = read_history(history_folder(request.environ, planned.checkout, planned.plan.matrix_file))
+    except ConfigError:
+        # A downloaded run folder is enough; only the history needs the checkout.
+        if not folder or not folder.plan_file.is_file() or request.merge_from:
+            raise
+        history = History()
+    path = write_report(folder, history, screen.replay_command, arguments.output)
+    screen.say(str(path))
+    screen.answer({"report": path})
+    return 0
+
+
+def pin(arguments: Namespace, request: Request, screen: Screen) -> int:
+    from wheelgrid.images.pinning import pin_images
+
+    matrix_file = find_matrix_file(find_checkout(request.source), request.path(request.matrix, "WHEELGRID_MATRIX"))
+    path, before, after = pin_images(matrix_file, read_matrix(matrix_file), request.machine("local"), arguments.update)
+    for tag, digest in after.items():
+        change = "kept" if before.get(tag) == digest else "updated" if tag in before else "pinned"
+        screen.say(f"{change:8}{tag}  {digest.rpartition('@')[2]}")
+    screen.say(f"Commit {path}" if after else "The matrix names no image; the default ones are pinned already.")
+    screen.answer({"file": path, "images": after})
+    return 0
+
+
+def gc(arguments: Namespace, request: Request, screen: Screen) -> int:
+    try:
+        size = request.read_runner().cache_size if arguments.size is None else read_size(arguments.size)
+    except ValueError as error:
+        raise ConfigError(f"--size: {error}.") from None
+    trimmed = trim(root := cache_root(request.environ), size)
+    screen.say(f"Freed {trimmed.freed / 1e6:,.0f} MB; {trimmed.left / 1e6:,.0f} MB are left in {root}.")
+    screen.answer({"freed": trimmed.freed, "left": trimmed.left})
+    return 0
+
+
+def schema(arguments: Namespace, request: Request, screen: Screen) -> int:
+    from wheelgrid.config.schema import json_schema
+
+    print(json.dumps(json_schema(arguments.kind), indent=2))
+    return 0
+
+
+def completion(arguments: Namespace, request: Request, screen: Screen) -> int:
+    from argcomplete.shell_integration import shellcode
+
+    print(shellcode(["wheelgrid"], shell=arguments.shell))
+    return 0

@@ -1,0 +1,151 @@
+"""Loaded into the user's pytest. It reports each test as it starts and ends, so a crash loses nothing."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import sys
+import time
+from collections.abc import Generator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+SETTINGS = json.loads(Path(os.environ["WHEELGRID_PYTEST"]).read_text(encoding="utf-8"))
+_DONE = set(SETTINGS["done"])
+_MAX_TEXT = 20_000
+
+
+def _take_own_gpus() -> int | None:
+    """Before any conftest can start CUDA. A lock, not the worker's number, since a crashed worker is replaced."""
+    if "PYTEST_XDIST_WORKER" not in os.environ or not SETTINGS["gpu_groups"]:
+        return None
+    for number, devices in enumerate(SETTINGS["gpu_groups"]):
+        descriptor = os.open(Path(SETTINGS["events"], f"gpus-{number}.lock"), os.O_CREAT | os.O_RDWR)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+        else:
+            os.environ["CUDA_VISIBLE_DEVICES"] = devices
+            return descriptor
+    _report(
+        "problem",
+        text="pytest has more workers than leased GPUs.\nTake out -n, and set test.workers instead.",
+    )
+    raise pytest.UsageError("no GPU is left for this worker")
+
+
+def _report(event: str, **details: Any) -> None:
+    line = json.dumps({"event": event, "time": time.time(), "pid": os.getpid(), **details}, default=str)
+    with Path(SETTINGS["events"], f"{os.getpid()}.jsonl").open("a", encoding="utf-8") as file:
+        file.write(line + "\n")
+
+
+_GPU_LOCK = _take_own_gpus()
+_phases: list[pytest.TestReport] = []
+
+
+def _id_of(node: pytest.Item | pytest.Collector) -> str:
+    """From the checkout's root, wherever pytest found its own."""
+    _, separator, rest = node.nodeid.partition("::")
+    return os.path.relpath(node.path, SETTINGS["source"]) + separator + rest
+
+
+def _is_named(test_id: str, entry: str) -> bool:
+    """An entry names a file (by path or base name), a test in it, or a test by its name alone."""
+    path, _, inner = test_id.partition("::")
+    wanted_path, _, wanted = entry.partition("::")
+    if not entry.endswith(".py") and "/" not in wanted_path and not wanted and entry != Path(path).stem:
+        wanted_path, wanted, inner = (
+            "*",
+            entry,
+            inner if inner.startswith(entry) else inner.rpartition("::")[2],
+        )
+    in_file = any(fnmatchcase(text, wanted_path) for text in (path, Path(path).name, Path(path).stem))
+    within = inner == wanted or inner.startswith((f"{wanted}::", f"{wanted}["))
+    return in_file and (not wanted or within or ("*" in wanted and fnmatchcase(inner, wanted)))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    # Under a launcher every rank runs the same command, and would write the same file.
+    rank = os.environ.get("PADDLE_TRAINER_ID") or os.environ.get("RANK")
+    if rank and getattr(config.option, "xmlpath", None):
+        config.option.xmlpath += f".rank{rank}"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, Any]:
+    if not isinstance(collector, pytest.File):
+        return (yield)
+    name = _id_of(collector)
+    # Importing a listed file may be the very thing that crashes.
+    if name in _DONE or name in SETTINGS["skipped_files"]:
+        collector.collect = list  # type: ignore[method-assign]
+        return (yield)
+    _report("start", id=name)
+    report = yield
+    if report.passed:
+        _report("collected-file", id=name)
+    else:
+        _finish(name, report.outcome, report, 0.0, {})
+    return report
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    if entries := [entry for entry in SETTINGS["skipped_tests"] if _is_named(_id_of(item), entry)]:
+        _report("skip-list", entries=entries)
+        item.add_marker(pytest.mark.skip(reason="in the skip list"))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    only = SETTINGS["only"]
+    items[:] = [i for i in items if _id_of(i) not in _DONE and (not only or any(_is_named(_id_of(i), e) for e in only))]
+    _report("collected", ids=[_id_of(item) for item in items])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, Any, Any]:
+    _report("start", id=_id_of(item))
+    _phases.clear()
+    result = yield
+    worst = next((phase for outcome in ("failed", "skipped") for phase in _phases if phase.outcome == outcome), None)
+    seconds = sum(phase.duration for phase in _phases)
+    _finish(_id_of(item), worst.outcome if worst else "passed", worst, seconds, dict(item.user_properties))
+    return result
+
+
+def pytest_runtest_logreport(report: pytest.TestReport) -> None:
+    _phases.append(report)
+
+
+def _finish(test_id: str, outcome: str, report: Any, seconds: float, properties: dict[str, Any]) -> None:
+    explanation = report.longrepr if report else None
+    crash = getattr(explanation, "reprcrash", None)
+    text = str(explanation[2] if isinstance(explanation, tuple) else explanation or "")
+    marked = [line[1:].strip() for line in text.splitlines() if line.startswith("E ")]
+    message = crash.message if crash else marked[-1] if marked else text
+    _report(
+        "result",
+        id=test_id,
+        outcome=outcome,
+        seconds=seconds,
+        message=" ".join(message.strip().splitlines()[:1])[:500],
+        where=f"{crash.path}:{crash.lineno}" if crash else "",
+        text=text[-_MAX_TEXT:],
+        properties=properties,
+    )
+
+
+def pytest_sessionfinish() -> None:
+    for name, file in list(sys.modules["wheelgrid_import_guard"].strays().items())[:1]:
+        _report(
+            "problem",
+            text=f"The tests imported {name} from the checkout ({file}), not from the wheel.\n"
+            "Take out the code that loads it by path.",
+        )

@@ -1,0 +1,119 @@
+"""Putting the wrapper of compiler.py in front of each compiler, with no change to the package."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from .workspace import ProblemError, Workspace, say
+
+
+def wrap_compilers(workspace: Workspace) -> None:
+    root, env = workspace.root, workspace.env
+    wrappers = root / "tools/bin"
+    wrappers.mkdir()
+    # ccache's own stand-ins would call the wrapper again.
+    search = ":".join(folder for folder in env["PATH"].split(":") if not folder.rstrip("/").endswith("/ccache"))
+    _drop_conda_flags(env)
+    for name in (f"{prefix}{tool}" for prefix in ("", f"{platform.machine()}-linux-gnu-") for tool in _TOOLS):
+        if real := shutil.which(name, path=search):
+            _write_wrapper(workspace, wrappers / name, real)
+    for variable in ("CC", "CXX"):
+        program, _, flags = env.get(variable, "").partition(" ")
+        if (real := shutil.which(program, path=search)) and not program.endswith("ccache"):
+            wrapper = root / "tools" / variable / Path(program).name
+            _write_wrapper(workspace, wrapper, real)
+            env[variable] = f"{wrapper} {flags}".strip()
+    cuda_home = _wrap_nvcc(workspace, wrappers) if workspace.job["cuda_version"] else None
+    # A path that is the same for every Python, so that headers found there give the same objects.
+    (root / "site").symlink_to(workspace.site.relative_to(root))
+    settings = {
+        **workspace.job["compiler"],
+        "root": str(root),
+        "path": search,
+        "ccache": _working_ccache(workspace, search) if workspace.job["compiler"]["cache"] else None,
+        "moves": [
+            (str(workspace.site), f"{root}/site"),
+            *([(f"{root}/cuda", cuda_home)] if cuda_home else []),
+        ],
+        "python_includes": [
+            sysconfig.get_path("include"),
+            f"{sys.base_prefix}/include",
+            f"{root}/env/include",
+        ],
+    }
+    (root / "tools/compiler.json").write_text(json.dumps(settings))
+    # A ccache that the package adds itself would not see all that decides an object.
+    env.update(PATH=f"{wrappers}:{search}", CCACHE_DISABLE="1")
+
+
+_TOOLS = ("cc", "gcc", "c++", "g++", "clang", "clang++")
+
+
+def _drop_conda_flags(env: dict[str, str]) -> None:
+    """conda's Pythons would bring their own linker, and write their own folder into every RPATH."""
+    if "compiler_compat" in str(sysconfig.get_config_var("CC")):
+        env.setdefault("CC", "gcc")
+        env.setdefault("CXX", "g++")
+        env.setdefault("LDSHARED", f"{env['CC']} -pthread -shared")
+        env.setdefault("LDCXXSHARED", f"{env['CXX']} -pthread -shared")
+
+
+def _wrap_nvcc(workspace: Workspace, wrappers: Path) -> str | None:
+    """Build scripts call $CUDA_HOME/bin/nvcc, so CUDA_HOME becomes a folder of links with the wrapper in it."""
+    env, wanted = workspace.env, workspace.job["cuda_version"]
+    on_path = shutil.which("nvcc", path=env["PATH"])
+    homes = [
+        env.get("CUDA_HOME"),
+        f"/usr/local/cuda-{wanted}",
+        "/usr/local/cuda",
+        on_path and Path(on_path).parents[1],
+    ]
+    releases: dict[str, Path] = {}
+    for home in (Path(home) for home in homes if home and Path(home, "bin/nvcc").exists()):
+        output = subprocess.run([home / "bin/nvcc", "--version"], env=env, capture_output=True, text=True).stdout
+        release = re.search(r"release ([0-9.]+),", output)
+        releases.setdefault(release[1] if release else "an nvcc that does not run", home)
+    if wanted not in releases:
+        raise ProblemError(
+            f"The cell is for CUDA {wanted}, but the image has {' and '.join(releases) or 'no nvcc'}.\n"
+            "Correct build.image, or set CUDA_HOME in build.env."
+        )
+    home, mirror = releases[wanted], workspace.root / "cuda"
+    (mirror / "bin").mkdir(parents=True)
+    for path in [*home.iterdir(), *(home / "bin").iterdir()]:
+        if path.relative_to(home).as_posix() not in ("bin", "bin/nvcc"):
+            (mirror / path.relative_to(home)).symlink_to(path)
+    for wrapper in (mirror / "bin/nvcc", wrappers / "nvcc"):
+        _write_wrapper(workspace, wrapper, str(home / "bin/nvcc"))
+    env.update(CUDA_HOME=str(mirror), CUDA_PATH=str(mirror), CUDACXX=str(mirror / "bin/nvcc"))
+    # Without this, nvcc writes its process id into objects. The variable also reaches an unwrapped nvcc.
+    env["NVCC_APPEND_FLAGS"] = f"{env.get('NVCC_APPEND_FLAGS', '')} --objdir-as-tempdir".strip()
+    return str(home)
+
+
+def _write_wrapper(workspace: Workspace, path: Path, real: str) -> None:
+    tools = workspace.root / "tools"
+    command = [sys.executable, "-I", "-S", f"{tools}/inside/compiler.py", f"{tools}/compiler.json", real]
+    path.parent.mkdir(exist_ok=True)
+    nested = f'[ -z "$WHEELGRID_IN_COMPILER" ] || exec {shlex.quote(real)} "$@"'
+    path.write_text(f'#!/bin/sh\n{nested}\nexec {shlex.join(command)} "$@"\n')
+    path.chmod(0o755)
+
+
+def _working_ccache(workspace: Workspace, search: str) -> str | None:
+    for program in filter(None, (f"{workspace.root}/tools/ccache/bin/ccache", shutil.which("ccache", path=search))):
+        if os.access(program, os.X_OK):
+            output = subprocess.run([program, "--version"], env=workspace.env, capture_output=True).stdout
+            if re.match(rb"ccache version ([5-9]|4\.([7-9]|[1-9][0-9]))", output):
+                return program
+    say("No ccache of version 4.7 or later runs here, so objects are not shared.")
+    return None

@@ -1,0 +1,158 @@
+"""The work folder as a job sees it: a fresh environment, and commands that run in it."""
+
+from __future__ import annotations
+
+import csv
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+from typing import Any, NoReturn
+
+Result = dict[str, Any]
+
+
+class ProblemError(Exception):
+    """Ends the job. With no `problem`, wheelgrid looks for the cause in the log."""
+
+    def __init__(self, problem: str | None = None, *, infrastructure: bool = False, exit_code: int = 1) -> None:
+        self.result: Result = {"problem": problem, "infrastructure": infrastructure, "exit_code": exit_code}
+
+
+def say(text: str) -> None:
+    sys.stdout.buffer.write(text.encode(errors="replace") + b"\n")
+    sys.stdout.flush()
+
+
+class Workspace:
+    def __init__(self, root: Path, job: dict[str, Any]) -> None:
+        self.root, self.job = root, job
+        self.source = root / "source"
+        self.python = str(root / "env/bin/python")
+        self.site = root / "env/lib" / "python{}.{}".format(*sys.version_info) / "site-packages"
+        self._check_platform()
+        venv.EnvBuilder(symlinks=True).create(root / "env")
+        for name in ("home", "tmp"):
+            (root / name).mkdir(exist_ok=True)
+        self.env = self._variables()
+        self._framework_installs = sorted(path.stem for path in self._framework_folders())
+        self._framework_files = self._stat_framework()
+
+    def _check_platform(self) -> None:
+        if platform.machine() != self.job["arch"]:
+            raise ProblemError(
+                f"The image is for {platform.machine()}, but the cell is for {self.job['arch']}.\n"
+                "Give this CPU an image of its own, in an [[override]]."
+            )
+        glibc = (os.confstr("CS_GNU_LIBC_VERSION") or "glibc 2.0").split()[1]
+        if int(glibc.split(".")[1]) < self.job["least_glibc_minor"]:
+            raise ProblemError(
+                f"The locked packages need glibc 2.{self.job['least_glibc_minor']}, but here it is {glibc}.\n"
+                f'Set glibc = "{glibc}" beside the image in the matrix, and lock again.'
+            )
+
+    def _variables(self) -> dict[str, str]:
+        root = self.root
+        constraints = (root / "constraints.txt").as_uri()
+        env = {
+            **os.environ,
+            "HOME": f"{root}/home",
+            "TMPDIR": f"{root}/tmp",
+            "USER": "wheelgrid",
+            "LOGNAME": "wheelgrid",
+            "LANG": "C.UTF-8",
+            "TZ": "UTC",
+            "PYTHONUNBUFFERED": "1",
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "VIRTUAL_ENV": f"{root}/env",
+            # Whatever a command installs later must agree with the lock, and see this environment.
+            **dict.fromkeys(("PIP_CONSTRAINT", "UV_CONSTRAINT", "UV_BUILD_CONSTRAINT"), constraints),
+            "PIP_NO_BUILD_ISOLATION": "0",  # pip reads this one backwards
+            "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+            "UV_NO_BUILD_ISOLATION": "1",
+            "UV_PYTHON": self.python,
+            "UV_PYTHON_DOWNLOADS": "never",
+            "UV_LINK_MODE": "copy",
+        }
+        env.setdefault("PATH", os.defpath)
+        for name, value in self.job["env"].items():
+            # PATH = "/opt/bin:$PATH" extends what the image sets.
+            env[name] = re.sub(rf"\$(?:{name}\b|\{{{name}\}})", env.get(name, "").replace("\\", r"\\"), value)
+        return {**env, "PATH": f"{root}/env/bin:{env['PATH']}"}
+
+    def run(self, arguments: list[str], cwd: Path, shown: str | None = None) -> None:
+        say(f"+ {shown or shlex.join(arguments)}")
+        exit_code = subprocess.run(arguments, cwd=cwd, env=self.env, stdin=subprocess.DEVNULL).returncode
+        if exit_code:
+            raise ProblemError(exit_code=exit_code)
+
+    def run_shell(self, command: str) -> None:
+        self.run(shell_arguments(command), self.source, shown=command)
+
+    def run_before_commands(self) -> None:
+        for command in self.job["before"]:
+            self.run_shell(command)
+        if self.job["before"]:
+            self.check_framework("the `before` commands")
+
+    def open_shell(self, history: list[str]) -> NoReturn:
+        """For a replay: the environment as the failing command had it, with that command one arrow key away."""
+        (self.root / "home/.history").write_text("".join(f"{line}\n" for line in history), encoding="utf-8")
+        say(f"This is a private copy of the source. Press Up for:\n  {history[-1]}")
+        env = {**self.env, "HISTFILE": f"{self.root}/home/.history", "PS1": r"(wheelgrid) \W \$ "}
+        bash = shutil.which("bash")
+        subprocess.run([bash, "--norc", "-i"] if bash else ["/bin/sh", "-i"], cwd=self.source, env=env)
+        raise ProblemError(exit_code=0)
+
+    def _framework_folders(self) -> list[Path]:
+        names = self.job["framework"]["distributions"] if self.job["framework"] else ()
+        folders = self.site.glob("*.*-info")
+        return [path for path in folders if re.sub(r"[_.]+", "-", path.name.split("-")[0]).lower() in names]
+
+    def _stat_framework(self) -> dict[str, tuple[int, int]]:
+        files = {}
+        for folder in self._framework_folders():
+            with (folder / "RECORD").open(newline="", encoding="utf-8") as record:
+                for name, *_ in csv.reader(record):
+                    try:
+                        status = os.lstat(f"{self.site}/{name}")
+                    except FileNotFoundError:
+                        continue
+                    files[name] = (status.st_size, status.st_mtime_ns)
+        return files
+
+    def check_framework(self, after: str) -> None:
+        framework = self.job["framework"]
+        if not framework:
+            return
+        locked = f"The locked {framework['name']} {framework['version']}"
+        installed = sorted(path.stem for path in self._framework_folders())
+        if installed != self._framework_installs:
+            raise ProblemError(
+                f"{locked} was replaced during {after}; now installed: {', '.join(installed) or 'nothing'}.\n"
+                "Take out the command that installs it; wheelgrid has done that."
+            )
+        now = self._stat_framework()
+        for name in sorted(name for name, status in self._framework_files.items() if now.get(name) != status):
+            raise ProblemError(f"{locked} was changed during {after}: {name}.\nLeave the framework's files alone.")
+        locate = "import importlib.util as u, sys; print(*(u.find_spec(n).origin for n in sys.argv[1:]), sep='\\n')"
+        located = subprocess.run(
+            [self.python, "-c", locate, *framework["top_modules"]],
+            cwd=self.root / "home",
+            env=self.env,
+            capture_output=True,
+        )
+        for origin in os.fsdecode(located.stdout).split("\n"):
+            if origin.startswith("/") and not origin.startswith(str(self.root / "env")):
+                raise ProblemError(f"{locked} is hidden by {origin}.\nTake that folder off PYTHONPATH.")
+
+
+def shell_arguments(command: str) -> list[str]:
+    """A failing line, or a failing part of a pipe, fails the command."""
+    bash = shutil.which("bash")
+    return [bash, "-e", "-o", "pipefail", "-c", command] if bash else ["/bin/sh", "-e", "-c", command]

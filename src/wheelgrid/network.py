@@ -1,0 +1,116 @@
+"""Reading over HTTP, through this machine's proxy, certificates and logins."""
+
+import re
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import unquote, urlsplit
+
+from wheelgrid.config.runner import Runner
+from wheelgrid.errors import CellError, InfrastructureError
+from wheelgrid.secrets import without_passwords
+
+if TYPE_CHECKING:
+    import requests
+
+_INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
+_PROXY_VARIABLES = tuple(
+    case(f"{kind}_proxy") for kind in ("http", "https", "all", "no") for case in (str.lower, str.upper)
+)
+TIMEOUT_SECONDS = 180
+
+
+def local_path(url: str) -> Path | None:
+    return Path(unquote(urlsplit(url).path)) if url.startswith("file:") else None
+
+
+def as_url(address: str, checkout: Path) -> str:
+    """A folder or file may be written as a plain path from the checkout's root."""
+    return address if re.match(r"(https?|file)://", address) else (checkout / address).resolve().as_uri()
+
+
+@dataclass(frozen=True, repr=False)
+class Network:
+    """Stored addresses never hold a password; `logins` puts it back, by host, when one is used."""
+
+    proxies: Mapping[str, str] = field(default_factory=dict)
+    ca_bundle: str | None = None
+    mirror: str | None = None
+    logins: Mapping[str, str] = field(default_factory=dict)
+    _sessions: threading.local = field(default_factory=threading.local, compare=False)
+
+    @classmethod
+    def of(cls, runner: Runner, environ: Mapping[str, str], addresses: Iterable[str] = ()) -> "Network":
+        mirror = runner.index or next((environ[name] for name in _INDEX_VARIABLES if environ.get(name)), None)
+        places = (urlsplit(address).netloc.rpartition("@") for address in (*addresses, mirror or ""))
+        return cls(
+            runner.proxy_variables() or {name: environ[name] for name in _PROXY_VARIABLES if name in environ},
+            runner.ca_bundle or environ.get("REQUESTS_CA_BUNDLE") or environ.get("SSL_CERT_FILE"),
+            mirror and without_passwords(mirror),
+            {host: login for login, _, host in places if login},
+        )
+
+    @property
+    def default_index(self) -> str:
+        from pypi_simple import PYPI_SIMPLE_ENDPOINT
+
+        return self.mirror or PYPI_SIMPLE_ENDPOINT
+
+    def with_login(self, url: str) -> str:
+        login = self.logins.get(urlsplit(url).netloc)
+        return url.replace("://", f"://{login}@", 1) if login else url
+
+    def get(self, url: str, headers: Mapping[str, str] = {}) -> "requests.Response | None":
+        """A streamed response, or None where the server says that there is no such thing."""
+        import requests
+
+        bypassed = requests.utils.should_bypass_proxies(url, self.proxies.get("no_proxy"))
+        proxies = {name.lower().removesuffix("_proxy"): value for name, value in self.proxies.items()}
+        try:
+            response = self._session().get(
+                self.with_login(url),
+                headers=dict(headers),
+                stream=True,
+                timeout=TIMEOUT_SECONDS,
+                proxies={} if bypassed else proxies,
+                verify=self.ca_bundle or True,
+            )
+        except requests.exceptions.SSLError as error:
+            raise InfrastructureError(
+                f"The certificate of {url} is not trusted.",
+                "Name your authority's file as ca-bundle in the runner file.",
+            ) from error
+        except OSError as error:
+            raise InfrastructureError(
+                f"Cannot reach {url}: {_root_cause(error)}.",
+                "Check the address and the proxy, then try again.",
+            ) from error
+        if response.ok or response.status_code == 416:
+            return response
+        response.close()
+        if response.status_code in (404, 410):
+            return None
+        answer = f"{url} answered {response.status_code} {response.reason}."
+        if response.status_code in (401, 403):
+            raise CellError(answer, "If it needs a login, put that in ~/.netrc.")
+        raise InfrastructureError(answer, "Try again later.")
+
+    def _session(self) -> "requests.Session":
+        import requests
+        from urllib3.util import Retry
+
+        if not hasattr(self._sessions, "current"):
+            retry = Retry(3, backoff_factor=0.2, status_forcelist=(429, 500, 502, 503, 504), raise_on_status=False)
+            self._sessions.current = requests.Session()
+            for scheme in ("http://", "https://"):
+                self._sessions.current.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))
+        session: requests.Session = self._sessions.current
+        return session
+
+
+def _root_cause(error: BaseException) -> str:
+    while (deeper := error.__cause__ or error.__context__) is not None:
+        error = deeper
+    return without_passwords(getattr(error, "strerror", None) or str(error))

@@ -1,0 +1,133 @@
+"""One night's run, fit for a crontab line."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from wheelgrid import flow
+from wheelgrid.cache.gc import trim
+from wheelgrid.cellwork import start_record
+from wheelgrid.config.matrix import find_matrix_file
+from wheelgrid.errors import CellError, ConfigError, InfrastructureError
+from wheelgrid.files import remove_tree
+from wheelgrid.lock.choose import date_in
+from wheelgrid.nightly.history import (
+    HISTORY,
+    MAX_NIGHTS,
+    History,
+    Night,
+    Trend,
+    night_cell,
+    read_history,
+    stale_cells,
+    trends,
+)
+from wheelgrid.nightly.lastgood import history_folder
+from wheelgrid.publish.published import fetch_last_published
+from wheelgrid.records import CellRecord, Lock
+from wheelgrid.request import Planned, Request, matrix_name, plan_run
+from wheelgrid.source.git import find_checkout
+
+_USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+@dataclass(frozen=True, repr=False)
+class NightReport:
+    outcome: flow.Outcome
+    history: History
+    trends: tuple[Trend, ...]
+    warnings: tuple[str, ...]
+
+
+def run_night(request: Request, now: datetime, *, published: bool, keep: int, max_age: timedelta) -> NightReport:
+    """`keep` is the number of nights whose run folders stay on disk."""
+    environ = {**request.environ, "PATH": f"{request.environ.get('PATH') or os.defpath}:{_USUAL_PATH}"}
+    checkout = find_checkout(request.source)
+    matrix_file = find_matrix_file(checkout, request.path(request.matrix, "WHEELGRID_MATRIX"))
+    folder = history_folder(environ, checkout, matrix_name(matrix_file, checkout))
+    with _alone(folder):
+        history = read_history(folder)
+        named = request.named_folder()
+        run_dir = named.path if named else folder / "nights" / f"{now:%Y%m%d-%H%M%S-%f}"
+        planned = plan_run(replace(request, environ=environ, event="schedule", run_dir=run_dir))
+        outcome = _evaluate(planned, published)
+        lock = planned.folder.read_lock() if planned.folder.lock_file.is_file() else None
+        cells = {record.id: night_cell(record, lock) for record in outcome.records}
+        nights = (*history.nights, Night(started=now, run=run_dir.name, cells=cells))
+        history = History(nights=nights[-MAX_NIGHTS:])
+        history.write(folder / HISTORY)
+        for old in sorted(folder.glob("nights/*"))[:-keep]:
+            remove_tree(old)
+        trim(planned.machine.cache.root, planned.machine.runner.cache_size)
+    warnings = [*_old_frameworks(lock, now, max_age)]
+    warnings += [
+        f"{cell} has neither passed nor failed for {days} days."
+        for cell, days in stale_cells(history.nights, now, max_age).items()
+    ]
+    return NightReport(outcome, history, tuple(trends(history.nights)), tuple(warnings))
+
+
+@contextmanager
+def _alone(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(folder / "running", timeout=0).acquire()
+    except Timeout:
+        raise InfrastructureError("The last nightly run has not ended yet.", "This one did nothing.") from None
+    with held:
+        yield
+
+
+def _evaluate(planned: Planned, published: bool) -> flow.Outcome:
+    """A night on which the index or the engine is down still belongs in the history."""
+    try:
+        return _test_published(planned) if published else flow.build(planned, then_test=True)
+    except InfrastructureError:
+        records = planned.folder.read_records()
+        if not any(record.status == "error" for record in records.values()):
+            raise
+        return flow.Outcome(planned, [records[cell] for cell in planned.selected if cell in records])
+
+
+def _test_published(planned: Planned) -> flow.Outcome:
+    plan, machine = planned.plan, planned.machine
+    if not plan.publications:
+        raise ConfigError("The matrix has no [[publish]] entry, so nothing was published.", "Leave out --published.")
+    wheels: dict[str, Path] = {}
+    records: dict[str, CellRecord] = {}
+    with machine.cache.scratch() as scratch:
+        for cell in map(plan.cell, planned.selected):
+            offering = [p for p in plan.publications if cell.id in p.to and (p.latest or "{commit}" not in p.entry.to)]
+            try:
+                if offering:
+                    (scratch / cell.id).mkdir()
+                    wheels[cell.id] = fetch_last_published(
+                        offering[0], cell, machine.transfer_environ, scratch / cell.id
+                    )
+                else:
+                    reason = "no [[publish]] entry keeps a latest wheel for it"
+                    records[cell.id] = start_record(planned.folder, plan, cell, status="skipped", reason=reason)
+            except (CellError, InfrastructureError) as error:
+                status = "failed" if isinstance(error, CellError) else "error"
+                records[cell.id] = start_record(
+                    planned.folder, plan, cell, status=status, step="build", cause=str(error)
+                )
+        if not wheels and all(record.status == "skipped" for record in records.values()):
+            raise ConfigError("No [[publish]] entry keeps a latest wheel for these cells.", "Give one a `latest`.")
+        tested = flow.test_wheels(replace(planned, selected=tuple(wheels)), lambda cell: wheels[cell.id])
+    records |= {record.id: record for record in tested.records}
+    planned.folder.summarize(plan)
+    return flow.Outcome(planned, [records[cell] for cell in planned.selected])
+
+
+def _old_frameworks(lock: Lock | None, now: datetime, max_age: timedelta) -> list[str]:
+    ages = {}
+    for pin in (cell.framework for cell in lock.cells.values() if cell.framework) if lock else ():
+        if built := date_in(pin.version) or (pin.uploaded and pin.uploaded.astimezone(UTC).date()):
+            ages[f"{pin.name} {pin.version}"] = now.date() - built
+    return [f"The newest {name} is {age.days} days old." for name, age in ages.items() if age > max_age]

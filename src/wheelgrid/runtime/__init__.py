@@ -1,0 +1,1 @@
+"""Where a cell's commands run: in Docker, or on the host."""

@@ -1,0 +1,1 @@
+"""The test step: the installed wheel's suites, on leased GPUs."""

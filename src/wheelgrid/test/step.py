@@ -1,0 +1,88 @@
+"""Testing a cell's wheel with each of its suites."""
+
+from contextlib import ExitStack
+from functools import cache
+
+from wheelgrid.errors import CellError, InfrastructureError
+from wheelgrid.files import copy_atomically, sha256_of_file, write_atomically
+from wheelgrid.gpus import usable_gpus
+from wheelgrid.records import Cell, CellRecord, Pin, Status, SuiteResult
+from wheelgrid.run import Run
+from wheelgrid.steplog import StepLog
+from wheelgrid.test.outcomes import count, junit_xml
+from wheelgrid.test.suite import SuiteRun, run_suite
+from wheelgrid.workplace import open_workplace
+
+
+def test_wheel(run: Run, cell: Cell, record: CellRecord, framework: Pin | None, log: StepLog) -> CellRecord:
+    suites, folder = cell.settings.test.suites, run.folder.cell_folder(cell.id)
+    if not suites:
+        raise CellError("The matrix names no tests, so nothing proves this wheel.", "Set test.paths, or use --no-test.")
+    wheel = run.folder.wheel_file(record)
+    if not record.wheel or not wheel.is_file() or sha256_of_file(wheel) != record.wheel.sha256:
+        raise CellError(f"{wheel.name} is missing, or is not the wheel that was built.", "Build the cell again.")
+    gpus = usable_gpus(run.machine) if any(suite.gpus for suite in suites.values()) else []
+    runs: dict[str, SuiteRun] = {}
+    with ExitStack() as stack:
+        workplace = cache(lambda: stack.enter_context(open_workplace(run, cell, framework, log)))
+        for name, suite in suites.items():
+            log.say(f"==== Suite {name}")
+            lack = f"needs {suite.gpus} GPU{'s' * (suite.gpus > 1)}, and this host has {len(gpus) or 'none'} to use"
+            try:
+                if reason := cell.suites_left_out.get(name):
+                    runs[name] = SuiteRun(SuiteResult(status="not run", reason=reason))
+                elif len(gpus) >= suite.gpus:
+                    runs[name] = run_suite(workplace(), record, name, gpus)
+                    if (coverage := workplace().folder / "coverage" / "coverage.xml").exists():
+                        copy_atomically(coverage, folder / coverage.name)
+                elif suite.optional and run.plan.event != "push":
+                    runs[name] = SuiteRun(SuiteResult(status="not run", reason=lack))
+                else:
+                    raise InfrastructureError(f"The suite {name} {lack}.", "Run `wheelgrid test` on a GPU host.")
+            except CellError as error:
+                runs[name] = SuiteRun(SuiteResult(status="failed", reason=str(error)))
+            except InfrastructureError as error:
+                runs[name] = SuiteRun(SuiteResult(status="error", reason=str(error)))
+            result = runs[name].result
+            log.say(f"==== Suite {name}: {result.status}{': ' + result.reason if result.reason else ''}")
+    write_atomically(
+        folder / "junit.xml", junit_xml({name: ran.outcomes for name, ran in runs.items() if ran.outcomes})
+    )
+    status, why = _verdict(run, cell, runs)
+    return record.changed(
+        status=status,
+        cause=why if status in ("failed", "error") else None,
+        reason=why if status == "untested" else None,
+        tests=count(outcome for ran in runs.values() for outcome in ran.outcomes),
+        suites={name: ran.result for name, ran in runs.items()},
+        suites_not_run=tuple(name for name, ran in runs.items() if ran.result.status in ("not run", "error")),
+    )
+
+
+def _verdict(run: Run, cell: Cell, runs: dict[str, SuiteRun]) -> tuple[Status, str | None]:
+    results = [ran.result for ran in runs.values()]
+    bad: tuple[Status, ...] = ("failed", "error")
+    for status in bad:
+        for result in (result for result in results if result.status == status):
+            return status, result.reason
+    if only := run.options.only_tests:
+        if not any(result.tests.passed + result.tests.flaky for result in results):
+            return (
+                "failed",
+                f"No test that ran is named {', '.join(only)}.\nWrite it as the record's failed_tests do.",
+            )
+        return "passed", None
+    if all(result.status == "passed" for result in results):
+        # A bare test name in a skip list may be meant for any suite, so only all of them together can tell.
+        for entry in (entry for ran in runs.values() for entry in ran.loose_skips):
+            if not any(ran.loose_skips.get(entry) for ran in runs.values()):
+                return (
+                    "failed",
+                    f"The skip list's '{entry}' matches no file and no test.\nCorrect it, or take it out.",
+                )
+    if any(result.status == "passed" for result in results):
+        return "passed", None
+    reasons = "; ".join(f"{name}: {ran.result.reason}" for name, ran in runs.items())
+    if cell.suites_left_out.keys() >= runs.keys():
+        return "untested", reasons
+    return "error", f"No suite could run ({reasons.splitlines()[0]}).\nRun `wheelgrid test` on a GPU host."
