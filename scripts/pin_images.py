@@ -1,4 +1,4 @@
-"""Write images/pins/ and tests/tools.txt anew. Run it as `nox -s pin`; it needs mmdebstrap."""
+"""Write images/pins/ and tests/tools.txt anew. Run it as `nox -s pin -- images`; it needs mmdebstrap."""
 
 import asyncio
 import os
@@ -29,7 +29,7 @@ LIBRARIES = ("libcublas-dev", "libcusparse-dev", "libcusolver-dev", "libcudnn-de
 
 def write(path: Path, lines: Iterable[str]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("\n".join(["# Written by `nox -s pin`.", *sorted(lines), ""]))
+    path.write_text("\n".join(["# Written by `nox -s pin -- images`.", *sorted(lines), ""]))
 
 
 def conda(arch: str, *specs: str, glibc: str = "2.28") -> set[str]:

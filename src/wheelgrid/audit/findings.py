@@ -43,7 +43,7 @@ class Finding(Value):
 class AuditResult(Value):
     findings: tuple[Finding, ...] = ()
     # For each library that holds GPU code, its targets: sm_80, sm_90a, compute_90.
-    gpu_code: dict[str, tuple[str, ...]] = {}  # noqa: RUF012 (pydantic copies it)
+    gpu_code: dict[str, tuple[str, ...]] = {}
 
     @property
     def errors(self) -> tuple[Finding, ...]:

@@ -11,11 +11,9 @@ from wheelgrid.cli.screen import Screen
 from wheelgrid.cli.summary import outcome_as_json, show_outcome
 from wheelgrid.errors import PublishRefusedError, worst_exit_code
 from wheelgrid.event import detect_event
-from wheelgrid.nightly.night import run_night
 from wheelgrid.publish import step as publishing
 from wheelgrid.publish.rule import why_no_upload
 from wheelgrid.replay.swap import assign_blame
-from wheelgrid.report.page import write_report
 from wheelgrid.request import Planned, Request, continue_run, has_latest_run, plan_run
 
 
@@ -98,6 +96,9 @@ def _run_to_rehearse(request: Request) -> Planned:
 
 
 def nightly(arguments: Namespace, request: Request, screen: Screen) -> int:
+    from wheelgrid.nightly.night import run_night
+    from wheelgrid.report.page import write_report
+
     options = {
         "published": arguments.published,
         "keep": arguments.keep,

@@ -22,12 +22,15 @@ def images_folder() -> Path:
 @cache
 def read_pins(arch: str, name: str) -> tuple[ToolPin, ...]:
     """Empty where nothing of that name is pinned for this CPU."""
+    return read_pin_file(images_folder() / "pins" / arch / f"{name}.txt")
+
+
+def read_pin_file(path: Path) -> tuple[ToolPin, ...]:
     fields = ("source", "name", "filename", "sha256")
-    return tuple(ToolPin.model_validate(dict(zip(fields, line.split(), strict=True))) for line in _lines(arch, name))
+    return tuple(ToolPin.model_validate(dict(zip(fields, line.split(), strict=True))) for line in _lines(path))
 
 
-def _lines(arch: str, name: str) -> list[str]:
-    path = images_folder() / "pins" / arch / f"{name}.txt"
+def _lines(path: Path) -> list[str]:
     return [line for line in path.read_text().splitlines() if not line.startswith("#")] if path.is_file() else []
 
 
@@ -48,7 +51,7 @@ def default_recipe(arch: str, cuda: str, system_packages: tuple[str, ...] = (), 
         arch=arch,
         base=DEFAULT_BASE,
         dockerfile=(images_folder() / "Dockerfile").read_text(),
-        debian_packages=(*_lines(arch, "debian"), *system_packages),
+        debian_packages=(*_lines(images_folder() / "pins" / arch / "debian.txt"), *system_packages),
         toolchains=toolchains,
     )
 

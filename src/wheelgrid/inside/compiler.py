@@ -47,7 +47,7 @@ def main() -> int:
     sources = [word for word in arguments if word.endswith(_SOURCE_SUFFIXES) and not word.startswith("-")]
     if len(sources) != 1 or not any(flag in arguments for flag in _COMPILE):
         os.execv(real, [real, *arguments])
-    arguments = _same_for_every_python(arguments)
+    arguments = _same_for_every_python(arguments, settings["python_flags"], settings["common_flags"])
     if not settings["fixed_root"]:
         arguments = _with_relative_paths(arguments, settings["root"])
     headers = _files_read(real, arguments) if settings["ccache"] else None
@@ -79,13 +79,13 @@ def _option_files(arguments: list[str]) -> str:
     return " ".join(Path(name).read_text(errors="replace") for name in names if Path(name).is_file())
 
 
-def _same_for_every_python(arguments: list[str]) -> list[str]:
-    """Python 3.12 swapped -fwrapv for a flag that implies it, and 3.11 dropped a warning flag."""
-    strict = any(word.startswith("-Werror") for word in arguments)
-    kept = [word for word in arguments if strict or word != "-Wno-unused-result"]
-    if "-fwrapv" not in kept and "-fno-strict-overflow" not in kept:
-        return kept
-    return [word for word in kept if word not in ("-fwrapv", "-fno-strict-overflow")] + ["-fno-strict-overflow"]
+def _same_for_every_python(arguments: list[str], own: list[str], common: list[str]) -> list[str]:
+    """setuptools passes on the flags that Python itself was built with. Under -Werror each of them may matter."""
+    if own and not any(word.startswith("-Werror") for word in arguments if word not in own):
+        for start in range(len(arguments)):
+            if arguments[start : start + len(own)] == own:
+                return [*arguments[:start], *common, *arguments[start + len(own) :]]
+    return arguments
 
 
 def _with_relative_paths(arguments: list[str], root: str) -> list[str]:

@@ -15,6 +15,8 @@ from pathlib import Path
 
 from .workspace import ProblemError, Workspace, say
 
+_TOOLS = ("cc", "gcc", "c++", "g++", "clang", "clang++")
+
 
 def wrap_compilers(workspace: Workspace) -> None:
     root, env = workspace.root, workspace.env
@@ -35,7 +37,10 @@ def wrap_compilers(workspace: Workspace) -> None:
     cuda_home = _wrap_nvcc(workspace, wrappers) if workspace.job["cuda_version"] else None
     # A path that is the same for every Python, so that headers found there give the same objects.
     (root / "site").symlink_to(workspace.site.relative_to(root))
+    python_flags = shlex.split(sysconfig.get_config_var("CFLAGS") or "")
     settings = {
+        "python_flags": python_flags,
+        "common_flags": _common_spelling(python_flags),
         **workspace.job["compiler"],
         "root": str(root),
         "path": search,
@@ -55,7 +60,21 @@ def wrap_compilers(workspace: Workspace) -> None:
     env.update(PATH=f"{wrappers}:{search}", CCACHE_DISABLE="1")
 
 
-_TOOLS = ("cc", "gcc", "c++", "g++", "clang", "clang++")
+def _common_spelling(flags: list[str]) -> list[str]:
+    """The same code generation, less what differs by accident from one Python to the next.
+
+    3.12 swapped -fwrapv for a flag that implies it, warnings come and go, and conda repeats itself.
+    """
+    options: list[tuple[str, ...]] = []
+    for flag in flags:
+        if flag.startswith("-") or not options:
+            options.append((flag,))
+        else:
+            options[-1] += (flag,)
+    accidents = re.compile(r"-fwrapv|-fno-strict-overflow|-Wno-unused-result|-Wsign-compare|-f\w+-prefix-map=.*")
+    kept = [o for n, o in enumerate(options) if o not in options[n + 1 :] and not accidents.fullmatch(o[0])]
+    wraps = "-fwrapv" in flags or "-fno-strict-overflow" in flags
+    return [*(["-fno-strict-overflow"] if wraps else []), *(word for option in kept for word in option)]
 
 
 def _drop_conda_flags(env: dict[str, str]) -> None:

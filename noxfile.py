@@ -1,0 +1,57 @@
+import sys
+
+import nox
+
+import wheelgrid.nox
+
+wheelgrid.nox.register("matrices/ops.toml")
+
+
+def install(session: nox.Session, *pins: str) -> None:
+    for name in pins:
+        session.install("--quiet", "--no-deps", "--require-hashes", "-r", f"requirements/{name}.txt")
+    session.install("--quiet", "--no-deps", "--no-build-isolation", "-e", ".")
+
+
+@nox.session(default=False, reuse_venv=True)
+def tests(session: nox.Session) -> None:
+    """wheelgrid's own tests."""
+    install(session, "run", "dev")
+    session.run("pytest", "-n", "auto", "--dist", "worksteal", *session.posargs)
+
+
+@nox.session(default=False, reuse_venv=True)
+def lint(session: nox.Session) -> None:
+    """ruff on all code, and mypy on the source."""
+    install(session, "run", "dev")
+    session.run("ruff", "check", ".", "scripts/nox")
+    session.run("ruff", "format", "--check", ".", "scripts/nox")
+    session.run("mypy")
+
+
+@nox.session(default=False, venv_backend="none")
+def arm(session: nox.Session) -> None:
+    """One aarch64 cell under emulation. Run scripts/enable-arm-emulation first."""
+    cell = ("--matrix", "matrices/ops.toml", "--cell", "cu130-py312-aarch64")
+    session.run(sys.executable, "-m", "wheelgrid", "run", "--emulate", "--runtime", "docker", *cell, *session.posargs)
+
+
+@nox.session(default=False, reuse_venv=True)
+def bench(session: nox.Session) -> None:
+    """wheelgrid against cibuildwheel; see benchmarks/matrix.py --help."""
+    install(session, "run", "bench")
+    session.run("python", "benchmarks/matrix.py", *session.posargs)
+
+
+@nox.session(default=False, reuse_venv=True)
+def pin(session: nox.Session) -> None:
+    """Write requirements/*.txt anew; with `-- images`, the default images' pins."""
+    install(session, "run", "bench")
+    if session.posargs == ["images"]:
+        session.run("python", "scripts/pin_images.py")
+        return
+    options = ["--quiet", "--generate-hashes", "--allow-unsafe", "--strip-extras", "--no-header", "--no-annotate"]
+    options += ["--no-emit-index-url", "--no-emit-find-links", "--no-emit-options", *session.posargs]
+    for name in ("run", "dev", "cells", "bench"):
+        sources = [f"requirements/{name}.in", *(["pyproject.toml"] if name == "run" else [])]
+        session.run("pip-compile", *options, "-o", f"requirements/{name}.txt", *sources)

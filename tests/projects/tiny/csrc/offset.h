@@ -1,0 +1,3 @@
+#ifndef OFFSET
+#define OFFSET 0
+#endif

@@ -1,0 +1,110 @@
+"""A package index on loopback that serves the wheels in a folder, and can be made to misbehave."""
+
+import base64
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import quote, unquote
+
+from packaging.utils import canonicalize_name
+from support.wheels import sha256
+
+
+class IndexServer:
+    """Pages lie at FOLDER/NAME/, or at FOLDER/ in the flat style; wheels at FOLDER/FILE."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.style = "html"  # or "json", or "flat"
+        self.hashes = True
+        self.wrong_hashes = {}
+        self.upload_times = {}
+        self.yanked = set()
+        self.status = None
+        self.login = None
+        # Each answer to a wheel's request breaks off after this many bytes.
+        self.break_after = None
+        self.requests = []
+        self.bytes_sent = 0
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def __enter__(self):
+        handler = type("Handler", (_Handler,), {"index": self})
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
+        self.url = f"http://127.0.0.1:{self._server.server_port}/"
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *raised):
+        self._server.shutdown()
+        self._server.server_close()
+
+    def page(self, wheels, prefix):
+        def digest(wheel):
+            return self.wrong_hashes.get(wheel.name) or sha256(wheel)
+
+        if self.style == "json":
+            files = [
+                {
+                    "filename": wheel.name,
+                    "url": prefix + quote(wheel.name),
+                    "hashes": {"sha256": digest(wheel)} if self.hashes else {},
+                    "upload-time": self.upload_times.get(wheel.name),
+                    "yanked": wheel.name in self.yanked,
+                }
+                for wheel in wheels
+            ]
+            page = {"meta": {"api-version": "1.0"}, "name": wheels[0].name.split("-")[0], "files": files}
+            return "application/vnd.pypi.simple.v1+json", json.dumps(page)
+        links = (
+            f'<a href="{prefix}{quote(wheel.name)}{f"#sha256={digest(wheel)}" if self.hashes else ""}"'
+            f"{' data-yanked' * (wheel.name in self.yanked)}>{wheel.name}</a><br>"
+            for wheel in wheels
+        )
+        return "text/html", f"<!DOCTYPE html><html><body>{''.join(links)}</body></html>"
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        index = self.index
+        index.requests.append((self.path, self.headers.get("Range")))
+        path = index.folder / unquote(self.path).strip("/")
+        if index.status:
+            return self._send(index.status)
+        if index.login and self.headers.get("Authorization") != f"Basic {base64.b64encode(index.login).decode()}":
+            return self._send(401)
+        if path.is_file():
+            return self._send_wheel(path)
+        if index.style == "flat":
+            wheels, prefix = sorted(path.glob("*.whl")), ""
+        else:
+            named = (w for w in path.parent.glob("*.whl") if canonicalize_name(w.name.split("-")[0]) == path.name)
+            wheels, prefix = sorted(named), "../"
+        if not wheels:
+            return self._send(404)
+        kind, page = index.page(wheels, prefix)
+        return self._send(200, page.encode(), {"Content-Type": kind})
+
+    def _send_wheel(self, path):
+        data, headers, status = path.read_bytes(), {"ETag": f'"{sha256(path)[:20]}"'}, 200
+        if wanted := self.headers.get("Range"):
+            first, _, last = wanted.removeprefix("bytes=").partition("-")
+            start = int(first) if first else max(0, len(data) - int(last))
+            end = min(int(last) + 1, len(data)) if first and last else len(data)
+            headers["Content-Range"], status = f"bytes {start}-{end - 1}/{len(data)}", 206
+            data = data[start:end]
+        self._send(status, data, headers, self.index.break_after)
+
+    def _send(self, status, body=b"", headers=None, limit=None):
+        self.send_response(status)
+        for name, value in {**(headers or {}), "Content-Length": str(len(body))}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        try:
+            self.wfile.write(body[:limit])
+            self.index.bytes_sent += len(body[:limit])
+        except ConnectionError:
+            pass
