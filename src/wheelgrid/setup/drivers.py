@@ -1,0 +1,16 @@
+"""Which NVIDIA driver a CUDA version needs."""
+
+from wheelgrid.axes import cuda_version
+from wheelgrid.gpus import Gpu
+
+# By CUDA's major version: within one, machine code runs on any driver of that branch or later.
+_LEAST_DRIVER = {"11": 450, "12": 525, "13": 580}
+
+
+def least_driver(cuda: str) -> int | None:
+    return _LEAST_DRIVER.get(cuda_version(cuda).partition(".")[0])
+
+
+def is_too_old(gpu: Gpu, cuda: str) -> bool:
+    branch = gpu.driver.partition(".")[0]
+    return branch.isdecimal() and int(branch) < (least_driver(cuda) or 0)

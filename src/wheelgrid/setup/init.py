@@ -1,0 +1,110 @@
+"""Writing a project's first files. Nothing is overwritten."""
+
+import json
+import os
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from wheelgrid.config.matrix import find_matrix_file
+from wheelgrid.errors import ConfigError
+from wheelgrid.gpus import Gpu
+from wheelgrid.machine import host_arch
+from wheelgrid.setup.first_matrix import first_matrix
+from wheelgrid.setup.survey import Survey, survey_project
+from wheelgrid.setup.workflows import REQUIREMENT_VARIABLE, workflow_files
+from wheelgrid.source.git import Git
+
+
+@dataclass(frozen=True)
+class Initialized:
+    # None where the project has a matrix already.
+    found: Survey | None
+    written: tuple[str, ...]
+    skipped: tuple[str, ...]
+    notes: tuple[str, ...]
+    next_command: str
+
+
+def initialize(
+    checkout: Path,
+    *,
+    matrix: Path | None,
+    package: str | None,
+    workflows: bool,
+    gpus: Sequence[Gpu],
+    requirement: str | None,
+) -> Initialized:
+    """`requirement` is what installs wheelgrid on another machine, if that is known."""
+    name = _matrix_name(checkout, matrix)
+    files, notes, found = {name: ""}, [], None
+    command = ["wheelgrid", "run", *(["-m", name] if matrix else [])]
+    if not os.path.lexists(checkout / name):
+        found = survey_project(checkout, package)
+        first = first_matrix(found, gpus, host_arch())
+        files[name], notes = first.text, list(first.notes)
+        command += [] if first.testable_here else ["--no-test"]
+    files["noxfile.py"] = _noxfile(name, requirement)
+    if workflows:
+        files |= workflow_files(name, _main_branch(checkout), requirement)
+    written = tuple(path for path, text in files.items() if _create(checkout / path, text))
+    if "noxfile.py" not in written and b"wheelgrid" not in _bytes_of(checkout / "noxfile.py"):
+        notes.append(f"For nox sessions, add to noxfile.py: import wheelgrid.nox; {_registration(name)}")
+    if workflows and not requirement:
+        notes.append(
+            f"The workflows need the repository variable {REQUIREMENT_VARIABLE}: where pip gets wheelgrid, "
+            "as git+https://HOST/PATH@COMMIT. This installation came from no address that they could use."
+        )
+    if workflows:
+        notes.append("GPU tests and the nightly run need a self-hosted runner with the label gpu.")
+    if not Git(checkout).commit_of("HEAD"):
+        notes.append("The checkout has no commit yet. A run needs one.")
+    command += [] if Path.cwd().is_relative_to(checkout) else ["--source", str(checkout)]
+    skipped = tuple(path for path in files if path not in written)
+    return Initialized(found, written, skipped, tuple(notes), shlex.join(command))
+
+
+def _matrix_name(checkout: Path, given: Path | None) -> str:
+    if not given:
+        with suppress(ConfigError):
+            return find_matrix_file(checkout, None).name
+        return "wheelgrid.toml"
+    path = (given if given.exists() else checkout / given).resolve()
+    if not path.is_relative_to(checkout):
+        raise ConfigError(f"{given} is outside the checkout, so no clone would have it.", "Give -m a path inside.")
+    return path.relative_to(checkout).as_posix()
+
+
+def _registration(matrix_file: str) -> str:
+    return f"wheelgrid.nox.register({json.dumps(matrix_file, ensure_ascii=False)})"
+
+
+def _noxfile(matrix_file: str, requirement: str | None) -> str:
+    header = "# Run nox from the environment that wheelgrid is installed in."
+    if requirement:
+        header = f"# /// script\n# dependencies = {json.dumps(['nox', requirement])}\n# ///"
+    return f"{header}\n\nimport wheelgrid.nox\n\n{_registration(matrix_file)}\n"
+
+
+def _main_branch(checkout: Path) -> str:
+    git = Git(checkout)
+    if remote := git.answer("symbolic-ref", "--quiet", "refs/remotes/origin/HEAD"):
+        return remote.removeprefix("refs/remotes/origin/")
+    return git.answer("symbolic-ref", "--quiet", "--short", "HEAD") or "main"
+
+
+def _create(path: Path, text: str) -> bool:
+    """False where something of that name is there already, even a broken link."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _bytes_of(path: Path) -> bytes:
+    return path.read_bytes() if path.is_file() else b""
