@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from wheelgrid.cli.screen import Screen
 from wheelgrid.cli.summary import outcome_as_json, show_outcome
+from wheelgrid.errors import ConfigError
 from wheelgrid.replay import bisect as search
 from wheelgrid.replay.repro import replay
 from wheelgrid.request import Request
@@ -11,6 +12,8 @@ from wheelgrid.workplace import ShellClosed
 
 
 def repro(arguments: Namespace, request: Request, screen: Screen) -> int:
+    if arguments.shell and screen.as_json:
+        raise ConfigError("A shell needs standard output, which --json keeps for itself.", "Leave out one of them.")
     if arguments.shell:
         screen.give_up_terminal()
     try:
@@ -24,6 +27,8 @@ def repro(arguments: Namespace, request: Request, screen: Screen) -> int:
     except ShellClosed:
         return 0
     show_outcome(screen, result.outcome)
+    if arguments.shell:
+        screen.say(("The shell was not opened, since the replay ended before its step.", "yellow"))
     recorded = result.recorded
     was = f"{recorded.status}{f' at {recorded.step}' if recorded.cause else ''}"
     screen.say(f"The outcome {'matches' if result.same_outcome else 'differs from'} the record ({was}).")
@@ -33,6 +38,10 @@ def repro(arguments: Namespace, request: Request, screen: Screen) -> int:
         screen.say(f"The wheel's bytes {'match' if result.same_bytes else 'differ from'} the record.")
     for line in result.differences[:20]:
         screen.say(f"  {line}")
+    if len(result.differences) > 20:
+        screen.say(f"  and {len(result.differences) - 20} more; --json lists them all")
+    if result.same_bytes is False and not result.differences:
+        screen.say("  To see which members differ, put the recorded wheel beside the record, and give that path.")
     comparison = {key: getattr(result, key) for key in ("same_outcome", "same_bytes", "differences")}
     screen.answer({**outcome_as_json(result.outcome), **comparison})
     return result.outcome.exit_code

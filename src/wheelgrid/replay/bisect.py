@@ -8,7 +8,6 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from wheelgrid.cache.store import cache_root
-from wheelgrid.config.matrix import AXES
 from wheelgrid.errors import CellError, ConfigError, InfrastructureError, suggest
 from wheelgrid.files import sha256_of_value
 from wheelgrid.frameworks import read_specifier
@@ -16,8 +15,8 @@ from wheelgrid.lock.choose import date_in, uploaded_at
 from wheelgrid.lock.step import offered_wheels
 from wheelgrid.machine import Machine
 from wheelgrid.progress import Notice
-from wheelgrid.records import Cell, CellRecord, Pin
-from wheelgrid.replay.recorded import Recorded, read_recorded
+from wheelgrid.records import CellRecord, Pin
+from wheelgrid.replay.recorded import Recorded, read_recorded, replaying_machine
 from wheelgrid.replay.swap import run_with_framework
 from wheelgrid.request import Request
 from wheelgrid.runfolder import RunFolder
@@ -60,25 +59,16 @@ def find_boundary(count: int, is_bad: Callable[[int], bool | None]) -> Boundary:
 
 
 def bisect(request: Request, place: str, good: str) -> Bisection:
-    machine = request.machine("local")
+    machine = replaying_machine(request)
     recorded = read_recorded(place, machine.network)
     pins = _nightlies(recorded, good, find_checkout(request.source), machine)
     # The same question gets the same folder, so an interrupted search goes on where it stopped.
-    question = sha256_of_value([recorded.record.id, recorded.record.lock_sha256, recorded.source.model_dump()])
+    asked = recorded.record.model_dump(mode="json", include={"id", "step", "lock_sha256", "source", "settings"})
+    wheel = recorded.record.wheel if recorded.built_elsewhere else None
+    question = sha256_of_value([asked, wheel and wheel.sha256, request.runtime or recorded.record.runtime])
     home = request.run_dir or cache_root(request.environ) / "runs" / "bisect"
     probes = _Probes(request, recorded, home.absolute() / question[:16])
-    for pin, expected, advice in (
-        (pins[-1], True, "The failure may be flaky; see whether `wheelgrid repro` shows it."),
-        (pins[0], False, "Give an earlier --good, or look at your own changes."),
-    ):
-        verdict = probes.is_bad(pin)
-        if verdict is None:
-            raise InfrastructureError(f"{pin.version} could not be tried, so the search has no end to hold on to.")
-        if verdict != expected:
-            raise CellError(
-                f"The cell {'fails' if verdict else 'passes'} on {pin.version}, so there is no break to find.",
-                advice,
-            )
+    _verify_ends(probes, pins[0], pins[-1])
     boundary = find_boundary(len(pins), lambda number: probes.is_bad(pins[number]))
     last_good, first_bad = pins[boundary.last_good], pins[boundary.first_bad]
     ends = [probes.records[pin.version] for pin in (last_good, first_bad)]
@@ -97,6 +87,8 @@ def bisect(request: Request, place: str, good: str) -> Bisection:
 class _Probes:
     def __init__(self, request: Request, recorded: Recorded, home: Path) -> None:
         self._request, self._recorded, self._home = request, recorded, home
+        # A failed build is searched for by building alone, which needs no GPU.
+        self._then_test = recorded.record.step == "test"
         self.records: dict[str, CellRecord] = {}
         self.builds = 0
 
@@ -105,42 +97,64 @@ class _Probes:
 
     def is_bad(self, pin: Pin) -> bool | None:
         folder, emit = self.folder_of(pin), self._request.emit
-        record = folder.read_record(self._recorded.record.id)
-        known = record and record.status in ("passed", "failed", self._recorded.record.status) and record.step != "lock"
+        record = folder.read_record(self._recorded.record.id) if self._request.reuse else None
+        known = record is not None and self._is_verdict(record)
         try:
             if not record or not known:
+                record = run_with_framework(self._request, self._recorded, pin, folder, then_test=self._then_test)
                 self.builds += 1
-                record = run_with_framework(self._request, self._recorded, pin, folder)
         except (CellError, InfrastructureError) as error:
             emit(Notice(f"{pin.version}: stepped over. {error.problem}"))
             return None
-        if record.status == "error" or record.step == "lock":
-            emit(Notice(f"{pin.version}: stepped over. {record.cause}"))
+        if not self._is_verdict(record):
+            emit(Notice(f"{pin.version}: stepped over. {record.cause or record.reason}"))
             return None
         self.records[pin.version] = record
-        emit(
-            Notice(
-                f"{pin.version}: {'bad' if record.status == 'failed' else 'good'}{', as found before' * bool(known)}"
+        bad = record.status == "failed"
+        emit(Notice(f"{pin.version}: {'bad' if bad else 'good'}{', as found before' * known}"))
+        return bad
+
+    def _is_verdict(self, record: CellRecord) -> bool:
+        good = "passed" if self._then_test or self._recorded.built_elsewhere else "untested"
+        return record.status in (good, "failed") and record.step != "lock"
+
+
+def _verify_ends(probes: _Probes, good: Pin, bad: Pin) -> None:
+    for pin in (bad, good):
+        verdict = probes.is_bad(pin)
+        if verdict is None:
+            raise InfrastructureError(
+                f"{pin.version} could not be tried, so the search has no end to hold on to.",
+                "Mend what is named above, then give the same command again.",
             )
-        )
-        return record.status == "failed"
+        if verdict and pin is good:
+            cause = (probes.records[pin.version].cause or "").partition("\n")[0]
+            raise CellError(
+                f"The cell fails on {pin.version} too, so there is no break to find: {cause}",
+                "Give an earlier --good, or look at your own changes.",
+            )
+        if not verdict and pin is bad:
+            raise CellError(
+                f"The cell passes on {pin.version}, so there is no break to find.",
+                "The failure may be flaky; --no-cache tries again.",
+            )
 
 
 def _nightlies(recorded: Recorded, good: str, checkout: Path, machine: Machine) -> Sequence[Pin]:
     """From the good one to the recorded one, oldest first."""
     record, settings = recorded.record, recorded.record.settings
     bad = recorded.lock.cells[record.id].framework
-    if record.status != "failed" or not bad or settings.framework.url:
-        problem = "did not fail" if record.status != "failed" else "has no framework index to search"
+    failed = record.status == "failed" and record.step != "lock"
+    if not failed or not bad or settings.framework.url:
+        problem = "has no framework index to search" if failed else "did not fail in its build, audit or tests"
         raise ConfigError(f"{record.id} {problem}.", "Give the record of a cell that failed on an index's nightly.")
     try:
         wanted = Version(good)
     except InvalidVersion:
         raise ConfigError(f"--good {good} is not a version.", "Write it as the index does.") from None
-    cell = Cell(id=record.id, settings=settings, **{axis: getattr(settings, axis) for axis in AXES})
     # Another flavor's builds may share the index, unless the specifier is too narrow to hold the good one.
     specifier = settings.framework.version if read_specifier(settings.framework.version).contains(wanted, True) else ""
-    offered = {pin.version: pin for pin in offered_wheels(cell, checkout, machine, specifier).values()}
+    offered = {pin.version: pin for pin in offered_wheels(recorded.cell, checkout, machine, specifier).values()}
     pins = _by_time([*{**offered, bad.version: bad}.values()], machine)
     starts = [n for n, pin in enumerate(pins) if wanted in (Version(pin.version), Version(Version(pin.version).public))]
     if not starts:

@@ -1,22 +1,25 @@
 """A record with its lock and patch, and the one-cell run that they make."""
 
 import hashlib
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from urllib.parse import urldefrag
 
 from wheelgrid import flow
-from wheelgrid.config.matrix import AXES
-from wheelgrid.errors import ConfigError
+from wheelgrid.config.matrix import AXES, find_matrix_file, read_matrix
+from wheelgrid.errors import ConfigError, InfrastructureError
 from wheelgrid.event import Event
-from wheelgrid.files import write_atomically
-from wheelgrid.network import Network
+from wheelgrid.files import sha256_of_file, write_atomically
+from wheelgrid.machine import Machine
+from wheelgrid.network import Network, local_path
 from wheelgrid.records import Cell, CellRecord, Lock, Plan, Source
 from wheelgrid.request import Planned, Request
 from wheelgrid.run import Options
 from wheelgrid.runfolder import PATCH, RECORD, RunFolder
 from wheelgrid.source.git import find_checkout
 
-_PUBLISHED_RECORD = ".cell.json"
+_PUBLISHED_RECORD, _PUBLISHED_LOCK = ".cell.json", ".lock.json"
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,38 +28,86 @@ class Recorded:
     lock_bytes: bytes
     source: Source
     patch: bytes
-    # The recorded wheel, where it lies beside the record.
+    # The recorded wheel, where it lies unaltered beside the record.
     wheel: Path | None = None
 
     @property
     def lock(self) -> Lock:
         return Lock.from_json(self.lock_bytes.decode(errors="replace"), "the record's lock")
 
+    @property
+    def cell(self) -> Cell:
+        record, settings = self.record, self.record.settings
+        if record.event == "push":
+            suites = {name: suite.changed(optional=False) for name, suite in settings.test.suites.items()}
+            settings = settings.changed(test=settings.test.changed(suites=suites))
+        axes = {axis: getattr(settings, axis) for axis in AXES}
+        return Cell(id=record.id, settings=settings, suites_left_out=record.suites_left_out, **axes)
+
+    @property
+    def built_elsewhere(self) -> bool:
+        return self.record.wheel is not None and self.record.wheel.key is None
+
+
+def replaying_machine(request: Request) -> Machine:
+    """Today's matrix decides nothing, but it may hold the logins that a record never does."""
+    addresses: list[str] = []
+    with suppress(ConfigError):
+        given = request.path(request.matrix, "WHEELGRID_MATRIX")
+        addresses = read_matrix(find_matrix_file(find_checkout(request.source), given)).addresses()
+    return request.machine("local", addresses)
+
 
 def read_recorded(place: str, network: Network) -> Recorded:
-    """From a run folder's cell.json or the cell's folder, or from the path or address of a published wheel."""
-    if place.endswith(".whl"):
-        place += _PUBLISHED_RECORD
+    """From a run folder's cell.json, the cell's folder or its wheel, or a published wheel's path or address."""
     if place.startswith(("http://", "https://")):
-        record = CellRecord.from_json(_download(network, place).decode(errors="replace"), place)
-        locks = [_download(network, place.removesuffix(_PUBLISHED_RECORD) + ".lock.json")]
-        return Recorded(record, _matching_lock(record, locks, place), record.source, b"")
-    path = Path(place, RECORD) if Path(place).is_dir() else Path(place)
+        recorded = _from_address(urldefrag(place).url, network)
+    else:
+        recorded = _from_path(local_path(place) or Path(place))
+    _check_lock_fits(recorded)
+    return _with_framework_digest(recorded)
+
+
+def _from_address(url: str, network: Network) -> Recorded:
+    if not url.endswith((".whl", _PUBLISHED_RECORD)):
+        raise ConfigError(f"{url} is neither a wheel nor its record.", "Download the run folder, and give a path.")
+    wheel = url.removesuffix(_PUBLISHED_RECORD)
+    record = CellRecord.from_json(_download(network, wheel + _PUBLISHED_RECORD).decode(errors="replace"), url)
+    locks = [_download(network, wheel + _PUBLISHED_LOCK)]
+    return Recorded(record, _matching_lock(record, locks, url), record.source, b"")
+
+
+def _from_path(path: Path) -> Recorded:
+    if path.is_dir():
+        path /= RECORD
+    elif path.suffix == ".whl":
+        published = path.with_name(path.name + _PUBLISHED_RECORD)
+        path = published if published.is_file() or not path.with_name(RECORD).is_file() else path.with_name(RECORD)
     record = CellRecord.read(path)
     folder = path.resolve().parent
-    beside = folder / path.name.replace(_PUBLISHED_RECORD, ".lock.json")
+    beside = folder / (path.name.removesuffix(_PUBLISHED_RECORD) + _PUBLISHED_LOCK)
     locks = [p.read_bytes() for p in (folder.parent.parent / "lock.json", folder / "lock.json", beside) if p.is_file()]
-    patch = next((p.read_bytes() for p in (folder / PATCH, folder.parent.parent / PATCH) if p.is_file()), b"")
-    wheel = folder / record.wheel.name if record.wheel and (folder / record.wheel.name).is_file() else None
-    return Recorded(record, _matching_lock(record, locks, place), record.source, patch, wheel)
+    patches = [p.read_bytes() for p in (folder / PATCH, folder.parent.parent / PATCH) if p.is_file()]
+    patch = next((p for p in patches if hashlib.sha256(p).hexdigest() == record.source.patch_sha256), b"")
+    lock = _matching_lock(record, locks, str(path))
+    return Recorded(record, lock, record.source, patch, _intact_wheel(record, folder))
+
+
+def _intact_wheel(record: CellRecord, folder: Path) -> Path | None:
+    if record.wheel and (path := folder / record.wheel.name).is_file() and sha256_of_file(path) == record.wheel.sha256:
+        return path
+    return None
 
 
 def _download(network: Network, url: str) -> bytes:
     response = network.get(url)
     if response is None:
         raise ConfigError(f"{url} does not exist.", "Give the address of a wheel that wheelgrid published.")
-    with response:
-        return response.content
+    try:
+        with response:
+            return response.content
+    except OSError as error:
+        raise InfrastructureError(f"The download of {url} broke off.", "Try again.") from error
 
 
 def _matching_lock(record: CellRecord, candidates: list[bytes], place: str) -> bytes:
@@ -71,16 +122,33 @@ def _matching_lock(record: CellRecord, candidates: list[bytes], place: str) -> b
     )
 
 
-def run_recorded(request: Request, recorded: Recorded, folder: RunFolder, options: Options) -> flow.Outcome:
-    """Always as a local run with nothing to publish to, whatever made the record."""
-    record, settings = recorded.record, recorded.record.settings
-    if record.id not in recorded.lock.cells:
+def _check_lock_fits(recorded: Recorded) -> None:
+    record = recorded.record
+    locked = recorded.lock.cells.get(record.id)
+    if not locked or not (locked.problem or (locked.build and locked.suites.keys() >= {*record.settings.test.suites})):
         raise ConfigError(f"The lock does not cover {record.id}.", "Check that the record was not edited.")
-    if record.event == "push":
-        suites = {name: suite.changed(optional=False) for name, suite in settings.test.suites.items()}
-        settings = settings.changed(test=settings.test.changed(suites=suites))
-    axes = {axis: getattr(settings, axis) for axis in AXES}
-    cell = Cell(id=record.id, settings=settings, suites_left_out=record.suites_left_out, **axes)
+
+
+def _with_framework_digest(recorded: Recorded) -> Recorded:
+    """Where the lock left the framework's digest open, the record has the bytes that the cell saw."""
+    lock, record = recorded.lock, recorded.record
+    locked = lock.cells[record.id]
+    if not locked.framework or locked.framework.sha256 or not record.framework:
+        return recorded
+    locked = locked.changed(framework=locked.framework.changed(sha256=record.framework.sha256))
+    return replace(recorded, lock_bytes=lock.changed(cells={**lock.cells, record.id: locked}).to_json().encode())
+
+
+def run_recorded(
+    request: Request, recorded: Recorded, folder: RunFolder, options: Options, *, then_test: bool
+) -> flow.Outcome:
+    """Always as a local run with nothing to publish to, whatever made the record."""
+    record, cell, wheel = recorded.record, recorded.cell, recorded.wheel
+    if record.wheel and recorded.built_elsewhere and not wheel:
+        raise ConfigError(
+            f"{record.id} tested {record.wheel.name}, which was built elsewhere and is missing or altered.",
+            "Put that wheel beside the record.",
+        )
     plan = Plan(
         event="local",
         commit=recorded.source.commit,
@@ -97,6 +165,7 @@ def run_recorded(request: Request, recorded: Recorded, folder: RunFolder, option
     if recorded.patch:
         write_atomically(folder.patch_file, recorded.patch)
     request = replace(request, runtime=request.runtime or record.runtime or "docker", lock=None, executor="local")
-    planned = Planned(request, folder, plan, plan.selected, checkout, Event("local"), request.machine("local"))
-    tested = record.status != "untested" or record.step == "test" or bool(options.only_tests or options.shell)
-    return flow.build(planned, then_test=tested, options=options)
+    planned = Planned(request, folder, plan, plan.selected, checkout, Event("local"), replaying_machine(request))
+    if wheel and recorded.built_elsewhere:
+        return flow.test_wheels(planned, lambda _: wheel, options)
+    return flow.build(planned, then_test=then_test, options=options)

@@ -1,6 +1,7 @@
 """Connecting the user's terminal to a shell in a container."""
 
 import os
+import select
 import socket as sockets
 import termios
 import threading
@@ -8,25 +9,39 @@ import tty
 from contextlib import ExitStack, suppress
 from typing import Any
 
+_SECONDS_BETWEEN_SIZE_CHECKS = 0.2
+
 
 def converse(container: Any, attached: Any) -> None:
+    """Returns when the shell has ended, with the terminal as it was."""
     from docker.utils.socket import frames_iter
 
     connection = getattr(attached, "_sock", attached)
     connection.settimeout(None)
-
-    def send_keys() -> None:
-        with suppress(OSError):
-            while keys := os.read(0, 4096):
-                connection.sendall(keys)
-            connection.shutdown(sockets.SHUT_WR)
-
+    is_terminal, ended = os.isatty(0), threading.Event()
     with ExitStack() as restore:
-        if is_terminal := os.isatty(0):
-            size = os.get_terminal_size(0)
-            container.resize(size.lines or 24, size.columns or 80)
+        if is_terminal:
             restore.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))
-            tty.setraw(0)
-        threading.Thread(target=send_keys, daemon=True).start()
+            # Keys that were typed ahead are kept.
+            tty.setraw(0, termios.TCSADRAIN)
+        restore.callback(ended.set)
+        threading.Thread(target=_send_keys, args=(container, connection, is_terminal, ended), daemon=True).start()
         for stream, data in frames_iter(attached, is_terminal):
-            os.write(stream, data)
+            while data:
+                data = data[os.write(stream, data) :]
+
+
+def _send_keys(container: Any, connection: Any, is_terminal: bool, ended: threading.Event) -> None:
+    """The size is polled, since only the main thread could hear SIGWINCH."""
+    told = None
+    with suppress(OSError):
+        while not ended.is_set():
+            if is_terminal and (size := os.get_terminal_size(0)) != told:
+                told = size
+                container.resize(size.lines or 24, size.columns or 80)
+            if select.select([0], [], [], _SECONDS_BETWEEN_SIZE_CHECKS)[0]:
+                if not (keys := os.read(0, 4096)):
+                    break
+                connection.sendall(keys)
+    with suppress(OSError):
+        connection.shutdown(sockets.SHUT_WR)

@@ -1,0 +1,88 @@
+import fcntl
+import os
+import select
+import struct
+import termios
+
+import pytest
+from support.project import wait_until
+
+FAILING = "def test_it():\n    assert 'left' == 'right'\n"
+
+
+@pytest.fixture(params=["host", pytest.param("docker", marks=pytest.mark.docker)])
+def anywhere(request):
+    return request.getfixturevalue("docker_project" if request.param == "docker" else "project")
+
+
+class Terminal:
+    """A pseudo-terminal that a command controls, as it would the user's."""
+
+    def __init__(self, project, *arguments):
+        self.near, self.far = os.openpty()
+        self.resize(33, 111)
+        self.modes, self.seen = termios.tcgetattr(self.far), ""
+        self.process = project.start(
+            *arguments,
+            **dict.fromkeys(("stdin", "stdout", "stderr"), self.far),
+            start_new_session=True,
+            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *raised):
+        self.process.kill()
+        self.process.wait()
+        os.close(self.near)
+        os.close(self.far)
+
+    def resize(self, lines, columns):
+        fcntl.ioctl(self.near, termios.TIOCSWINSZ, struct.pack("4H", lines, columns, 0, 0))
+
+    def type(self, keys):
+        os.write(self.near, keys.encode())
+
+    def expect(self, text):
+        while text not in self.seen:
+            assert select.select([self.near], [], [], 90)[0], f"no {text!r} in {self.seen!r}"
+            self.seen += os.read(self.near, 4096).decode(errors="replace")
+        self.seen = self.seen.partition(text)[2]
+
+
+def test_the_shell_opens_in_the_failing_suite(anywhere):
+    suites = {"fine": {"paths": ["tests"]}, "worse": {"paths": ["more"], "env": {"WHICH": "the-worse-one"}}}
+    anywhere.configure(test={"suites": suites}).write({"more/test_more.py": FAILING}).commit()
+    record = anywhere.wheelgrid("run", code=1).record_file()
+
+    typed = "echo $WHICH; python -c 'import tiny; print(tiny.answer() * 2, \"seen\")'; touch made-here\n"
+    piped = anywhere.wheelgrid("repro", record, "--shell", typed=typed)
+    assert "the-worse-one\n84 seen" in piped.out
+    assert not (anywhere.root / "made-here").exists()
+
+    with Terminal(anywhere, "repro", record, "--shell") as terminal:
+        terminal.expect("(wheelgrid) ")
+        terminal.type("\x1b[A\r")
+        terminal.expect("1 failed")
+        terminal.expect("(wheelgrid) ")
+        terminal.type("stty size\r")
+        terminal.expect("33 111")
+        terminal.resize(44, 122)
+        terminal.type("until stty size | grep 44; do sleep 0.1; done\r")
+        terminal.expect(" 122")
+        # Ctrl-C is for the shell's command, and does not end the replay.
+        terminal.type("sh -c 'echo $((6 * 7))nd; exec sleep 600'\r")
+        terminal.expect("42nd")
+        terminal.type("\x03")
+        terminal.expect("(wheelgrid) ")
+        terminal.type("exit\r")
+        wait_until(lambda: terminal.process.poll() is not None, 60)
+        assert terminal.process.returncode == 0
+        assert termios.tcgetattr(terminal.far) == terminal.modes
+
+
+def test_the_build_shell_opens_even_when_the_cache_has_the_wheel(project):
+    record = project.wheelgrid("build").record_file()
+    result = project.wheelgrid("repro", record, "--shell", typed='eval "$(tail -1 $HISTFILE)"; ls $WHEELGRID_OUT\n')
+    assert "\ntiny-1.0-cp3" in result.out
