@@ -1,0 +1,88 @@
+"""The lines of a log around a cause, in bounded memory whatever the log's size."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+_LINES_BEFORE, _LINES_AFTER = 10, 14
+_WIDTH = 400
+_WINDOW_BYTES = 1 << 16
+_CHUNK_BYTES = 1 << 20
+_SHORTEST_CLUE = 10
+_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
+# wheelgrid's own closing words, which only repeat the cause.
+_VERDICT = re.compile(r"==== (Suite .*: )?(failed|error): ")
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    before: tuple[str, ...]
+    # The line that the cause came from. None where it was not found, and `before` is the log's end.
+    line: str | None = None
+    after: tuple[str, ...] = ()
+
+
+def read_excerpt(log: Path, cause: str) -> Excerpt | None:
+    """None if there is no log. A link is not followed: the page may be shown to anyone."""
+    if log.is_symlink() or not log.is_file():
+        return None
+    try:
+        with log.open("rb") as file:
+            return _around_cause(file, cause) or _end(file)
+    except OSError:
+        return None
+
+
+def _around_cause(file: BinaryIO, cause: str) -> Excerpt | None:
+    for clue in _clues(cause):
+        if (offset := _find(file, clue.encode(errors="replace"))) is None:
+            continue
+        *before, start = _lines_up_to(file, offset)
+        rest, *after = _lines(file.read(_WINDOW_BYTES))
+        if not any(map(_VERDICT.match, (*before[-1:], start + rest))):
+            line = _clip(("... " if len(start) > _WIDTH // 2 else "") + start[-_WIDTH // 2 :] + rest)
+            return Excerpt(_clipped(before[-_LINES_BEFORE:]), line, _clipped(after[:_LINES_AFTER]))
+    return None
+
+
+def _end(file: BinaryIO) -> Excerpt | None:
+    lines = _clipped(_lines_up_to(file, file.seek(0, os.SEEK_END))[-_LINES_BEFORE - _LINES_AFTER :])
+    return Excerpt(lines) if lines else None
+
+
+def _clues(cause: str) -> Iterator[str]:
+    """A cause is a log's line with its paths and quotes tidied, so ever smaller parts of it are tried."""
+    for line in cause.splitlines()[:2]:
+        parts = sorted(re.split(r": |'| \.\.\. ", line), key=len, reverse=True)
+        clues = dict.fromkeys((line, line.partition(": ")[2], *parts[:2]))
+        yield from (clue for clue in clues if len(clue) >= _SHORTEST_CLUE)
+
+
+def _find(file: BinaryIO, clue: bytes) -> int | None:
+    file.seek(0)
+    held = b""
+    while chunk := file.read(_CHUNK_BYTES):
+        held = held[-len(clue) :] + chunk
+        if (found := held.find(clue)) >= 0:
+            return file.tell() - len(held) + found
+    return None
+
+
+def _lines_up_to(file: BinaryIO, offset: int) -> list[str]:
+    start = file.seek(max(0, offset - _WINDOW_BYTES))
+    return _lines(file.read(offset - start))
+
+
+def _lines(data: bytes) -> list[str]:
+    return re.split(r"\r\n|[\r\n]", _ESCAPE.sub("", data.decode(errors="replace")))
+
+
+def _clipped(lines: list[str]) -> tuple[str, ...]:
+    return tuple(map(_clip, lines if lines and lines[-1] else lines[:-1]))
+
+
+def _clip(line: str) -> str:
+    return line if len(line) <= _WIDTH else f"{line[:_WIDTH]} ..."

@@ -1,0 +1,33 @@
+"""The matrix at a glance: a column for each Python, and a row for each other combination."""
+
+from collections.abc import Sequence
+
+from wheelgrid.report.entries import NOT_SELECTED, Entry
+from wheelgrid.report.markup import Markup, status_class, table, tag
+
+
+def grid(entries: Sequence[Entry]) -> Markup:
+    rows: dict[str, dict[str, Entry]] = {}
+    for entry in entries:
+        cell = entry.cell
+        rows.setdefault(" ".join(filter(None, (cell.cuda, cell.arch, cell.flavor))), {})[cell.python] = entry
+    pythons = sorted({entry.cell.python for entry in entries}, key=lambda python: (len(python), python))
+    body = ([name, *(_tile(row[p]) if p in row else None for p in pythons)] for name, row in rows.items())
+    return table([None, *(f"Python {python}" for python in pythons)], body, "grid")
+
+
+def _tile(entry: Entry) -> Markup:
+    record, note = entry.record, None
+    if record and entry.needs_attention:
+        note = f"at {record.step}"
+    elif record:
+        notes = [f"{number} {kind}" for kind, number in record.tests if number]
+        note = ", ".join(notes + ["suite not run"] * bool(record.suites_not_run))
+    return tag(
+        "a",
+        tag("b", entry.status),
+        tag("small", note),
+        class_=f"tile {status_class(entry.status)}",
+        href=entry.status != NOT_SELECTED and f"#{entry.anchor}",
+        title=entry.cell.id,
+    )

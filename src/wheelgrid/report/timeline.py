@@ -1,0 +1,50 @@
+"""When each cell's steps ran."""
+
+from collections.abc import Sequence
+
+from wheelgrid.records import Span
+from wheelgrid.report.entries import Entry
+from wheelgrid.report.markup import Content, Markup, tag
+
+_STEPS = ("lock", "build", "audit", "test")
+_THINNEST_PERCENT = 0.3
+
+
+def timeline(entries: Sequence[Entry]) -> Content:
+    rows = {entry.cell.id: entry.record.timeline for entry in entries if entry.record and entry.record.timeline}
+    spans = [span for row in rows.values() for span in row]
+    if not spans:
+        return None
+    start = min(span.started.timestamp() for span in spans)
+    length = max(max(span.started.timestamp() + span.seconds for span in spans) - start, 0.001)
+    legend = [tag("span", step, class_=f"key step-{step}") for step in _STEPS]
+    lines = (
+        (
+            tag("code", cell_id),
+            tag("svg", (_bar(span, start, length) for span in row), role="img", aria_label=_describe(*row)),
+            tag("small", _duration(sum(span.seconds for span in row))),
+        )
+        for cell_id, row in rows.items()
+    )
+    return tag(
+        "section",
+        tag("h2", "Timeline"),
+        tag("p", legend, f"{_duration(length)} from first step to last", class_="quiet"),
+        tag("div", lines, class_="timeline"),
+    )
+
+
+def _bar(span: Span, start: float, length: float) -> Markup:
+    """SVG places it without a style attribute, which the page's policy forbids."""
+    width = max(100 * span.seconds / length, _THINNEST_PERCENT)
+    left = min(100 * (span.started.timestamp() - start) / length, 100 - width)
+    place = {"x": f"{left:.2f}%", "width": f"{width:.2f}%", "height": "100%"}
+    return tag("rect", tag("title", _describe(span)), class_=f"step-{span.step}", **place)
+
+
+def _describe(*spans: Span) -> str:
+    return ", ".join(f"{span.step} {_duration(span.seconds)}" for span in spans)
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else f"{seconds / 60:.1f} min"
