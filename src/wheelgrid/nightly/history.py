@@ -1,10 +1,12 @@
 """The history of nights, and what each night changed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Literal
+
+from pydantic import AwareDatetime
 
 from wheelgrid.records import CellRecord, FrameworkIdentity, Lock, Status
 from wheelgrid.stored import Document, Value
@@ -17,14 +19,19 @@ class NightCell(Value):
     status: Status
     cause: str | None = None
     commit: str
+    patch_sha256: str | None = None
     framework: FrameworkIdentity | None = None
     image: str | None = None
     # Versions by name, of the build and all suites.
     dependencies: dict[str, str] = {}
+    # False where the cell stopped before its wheel's own dependencies were known.
+    all_dependencies: bool = True
+    # The name and digest of a published wheel that was tested in place of a build.
+    published: str | None = None
 
 
 class Night(Value):
-    started: datetime
+    started: AwareDatetime
     # Its run folder's name. Old ones are removed, and the night stays.
     run: str
     cells: dict[str, NightCell]
@@ -57,16 +64,22 @@ def read_history(folder: Path) -> History:
 
 def night_cell(record: CellRecord, lock: Lock | None) -> NightCell:
     locked = lock.cells.get(record.id) if lock else None
-    environments = filter(None, [locked.build, *locked.suites.values()] if locked else [])
+    environments = [*filter(None, [locked.build, *locked.suites.values()] if locked else [])]
     pins = [pin for group in (*(e.packages for e in environments), *record.dependencies.values()) for pin in group]
     versions = {pin.name: "/".join(sorted({p.version for p in pins if p.name == pin.name})) for pin in pins}
+    # The record's own image is an engine's id after a good build, and the locked name after a bad one.
+    images = dict.fromkeys(e.image for e in environments if e.image and record.runtime == "docker")
+    wheel = record.wheel
     return NightCell(
         status=record.status,
         cause=record.cause,
         commit=record.commit,
+        patch_sha256=record.source.patch_sha256,
         framework=record.framework,
-        image=record.image,
+        image=" ".join(images) or None,
         dependencies=dict(sorted(versions.items())),
+        all_dependencies=bool(record.dependencies),
+        published=f"{wheel.name} ({wheel.sha256[:10]})" if wheel and wheel.key is None else None,
     )
 
 
@@ -89,25 +102,32 @@ def what_changed(before: NightCell, after: NightCell) -> tuple[str, ...]:
     changes = []
     if before.commit != after.commit:
         changes.append(f"commit {before.commit[:10]} -> {after.commit[:10]}")
+    if before.patch_sha256 != after.patch_sha256:
+        changes.append("uncommitted changes")
+    if before.published and after.published and before.published != after.published:
+        changes.append(f"published wheel {before.published} -> {after.published}")
     if (old := before.framework) and (new := after.framework) and old.sha256 != new.sha256:
         step = f"{old.version} -> {new.version}" if old.version != new.version else f"{new.version}, with other bytes"
         changes.append(f"{new.name} {step}")
-    if before.image != after.image:
-        changes.append("image {} -> {}".format(*((c.image or "none").rpartition(":")[2][:12] for c in (before, after))))
+    if before.image and after.image and before.image != after.image:
+        changes.append(f"image {_short(before.image)} -> {_short(after.image)}")
     for name in sorted(before.dependencies.keys() | after.dependencies.keys()):
-        versions = [cell.dependencies.get(name, "none") for cell in (before, after)]
-        if versions[0] != versions[1]:
+        versions = [cell.dependencies.get(name, "none" if cell.all_dependencies else None) for cell in (before, after)]
+        if all(versions) and versions[0] != versions[1]:
             changes.append(f"{name} {versions[0]} -> {versions[1]}")
     return tuple(changes)
 
 
-def stale_cells(nights: Sequence[Night], now: datetime, max_age: timedelta) -> dict[str, int]:
-    """Cells of the last night whose last pass or failure is too old, with its age in days."""
+def _short(images: str) -> str:
+    return "/".join(image.rpartition(":")[2][:12] for image in images.split())
+
+
+def stale_cells(nights: Sequence[Night], cells: Iterable[str], now: datetime, max_age: timedelta) -> dict[str, int]:
+    """Those whose last pass or failure is too old, with its age in days. A cell that was never tried has no age."""
     stale = {}
-    for cell_id in nights[-1].cells:
-        seen = [night for night in nights if cell_id in night.cells]
-        judged = [night for night in seen if night.cells[cell_id].status in ("passed", "failed")]
-        age = now - (judged[-1] if judged else seen[0]).started
-        if age > max_age:
+    for cell_id in cells:
+        tried = [night for night in nights if cell_id in night.cells and night.cells[cell_id].status != "skipped"]
+        judged = [night for night in tried if night.cells[cell_id].status in ("passed", "failed")]
+        if tried and (age := now - (judged[-1] if judged else tried[0]).started) > max_age:
             stale[cell_id] = age.days
     return stale

@@ -15,6 +15,7 @@ from wheelgrid.cellwork import start_record
 from wheelgrid.config.matrix import find_matrix_file
 from wheelgrid.errors import CellError, ConfigError, InfrastructureError
 from wheelgrid.files import remove_tree
+from wheelgrid.frameworks import read_specifier
 from wheelgrid.lock.choose import date_in
 from wheelgrid.nightly.history import (
     HISTORY,
@@ -29,7 +30,7 @@ from wheelgrid.nightly.history import (
 )
 from wheelgrid.nightly.lastgood import history_folder
 from wheelgrid.publish.published import fetch_last_published
-from wheelgrid.records import CellRecord, Lock
+from wheelgrid.records import CellRecord, Lock, Plan
 from wheelgrid.request import Planned, Request, matrix_name, plan_run
 from wheelgrid.source.git import find_checkout
 
@@ -50,9 +51,14 @@ def run_night(request: Request, now: datetime, *, published: bool, keep: int, ma
     checkout = find_checkout(request.source)
     matrix_file = find_matrix_file(checkout, request.path(request.matrix, "WHEELGRID_MATRIX"))
     folder = history_folder(environ, checkout, matrix_name(matrix_file, checkout))
-    with _alone(folder):
+    with _alone(folder), _tidying(request, folder, keep):
         history = read_history(folder)
         named = request.named_folder()
+        if named and (named.path / HISTORY).exists():
+            raise ConfigError(
+                f"{named.path} holds an earlier night, whose lock would hide the newest nightly.",
+                "Give each night a new run folder, or leave out --run-dir and WHEELGRID_RUN.",
+            )
         run_dir = named.path if named else folder / "nights" / f"{now:%Y%m%d-%H%M%S-%f}"
         planned = plan_run(replace(request, environ=environ, event="schedule", run_dir=run_dir))
         outcome = _evaluate(planned, published)
@@ -61,14 +67,11 @@ def run_night(request: Request, now: datetime, *, published: bool, keep: int, ma
         nights = (*history.nights, Night(started=now, run=run_dir.name, cells=cells))
         history = History(nights=nights[-MAX_NIGHTS:])
         history.write(folder / HISTORY)
-        for old in sorted(folder.glob("nights/*"))[:-keep]:
-            remove_tree(old)
-        trim(planned.machine.cache.root, planned.machine.runner.cache_size)
-    warnings = [*_old_frameworks(lock, now, max_age)]
-    warnings += [
-        f"{cell} has neither passed nor failed for {days} days."
-        for cell, days in stale_cells(history.nights, now, max_age).items()
-    ]
+        # So that the run folder's report tells the whole story on any machine.
+        history.write(run_dir / HISTORY)
+    stale = stale_cells(history.nights, (cell.id for cell in planned.plan.cells), now, max_age)
+    warnings = _old_frameworks(planned.plan, lock, now, max_age) if lock else []
+    warnings += [f"{cell} has neither passed nor failed for {days} days." for cell, days in stale.items()]
     return NightReport(outcome, history, tuple(trends(history.nights)), tuple(warnings))
 
 
@@ -81,6 +84,18 @@ def _alone(folder: Path) -> Iterator[None]:
         raise InfrastructureError("The last nightly run has not ended yet.", "This one did nothing.") from None
     with held:
         yield
+
+
+@contextmanager
+def _tidying(request: Request, folder: Path, keep: int) -> Iterator[None]:
+    """Also after a night that ends in an error, which may well recur every night."""
+    machine = request.machine("schedule")
+    try:
+        yield
+    finally:
+        for old in sorted(folder.glob("nights/*"))[:-keep]:
+            remove_tree(old)
+        trim(machine.cache.root, machine.runner.cache_size)
 
 
 def _evaluate(planned: Planned, published: bool) -> flow.Outcome:
@@ -114,9 +129,8 @@ def _test_published(planned: Planned) -> flow.Outcome:
                     records[cell.id] = start_record(planned.folder, plan, cell, status="skipped", reason=reason)
             except (CellError, InfrastructureError) as error:
                 status = "failed" if isinstance(error, CellError) else "error"
-                records[cell.id] = start_record(
-                    planned.folder, plan, cell, status=status, step="build", cause=str(error)
-                )
+                cause = machine.redact(str(error))
+                records[cell.id] = start_record(planned.folder, plan, cell, status=status, step="build", cause=cause)
         if not wheels and all(record.status == "skipped" for record in records.values()):
             raise ConfigError("No [[publish]] entry keeps a latest wheel for these cells.", "Give one a `latest`.")
         tested = flow.test_wheels(replace(planned, selected=tuple(wheels)), lambda cell: wheels[cell.id])
@@ -125,9 +139,13 @@ def _test_published(planned: Planned) -> flow.Outcome:
     return flow.Outcome(planned, [records[cell] for cell in planned.selected])
 
 
-def _old_frameworks(lock: Lock | None, now: datetime, max_age: timedelta) -> list[str]:
+def _old_frameworks(plan: Plan, lock: Lock, now: datetime, max_age: timedelta) -> list[str]:
     ages = {}
-    for pin in (cell.framework for cell in lock.cells.values() if cell.framework) if lock else ():
+    for cell in (cell for cell in plan.cells if cell.id in lock.cells):
+        pin, wanted = lock.cells[cell.id].framework, read_specifier(cell.settings.framework.version)
+        # A cell that is held at one version is meant to grow old.
+        if not pin or any(clause.operator in ("==", "===") and "*" not in clause.version for clause in wanted):
+            continue
         if built := date_in(pin.version) or (pin.uploaded and pin.uploaded.astimezone(UTC).date()):
             ages[f"{pin.name} {pin.version}"] = now.date() - built
-    return [f"The newest {name} is {age.days} days old." for name, age in ages.items() if age > max_age]
+    return [f"The newest nightly, {name}, is {age.days} days old." for name, age in ages.items() if age > max_age]
