@@ -46,6 +46,8 @@ def operator_library() -> Extension:
             "nvcc": ["-O2", *architecture_flags(architectures)],
         },
     )
+    # CUDA 13 moved Thrust, which Paddle's headers include; Paddle 3.2 does not look there yet.
+    library.include_dirs += [f"{folder}/cccl" for folder in library.include_dirs if Path(folder, "cccl").is_dir()]
     library.name = "wheelgrid_ops.libwheelgrid_ops"
     library.runtime_library_dirs = ["$ORIGIN/../paddle/base", "$ORIGIN/../paddle/libs"]
     # A private copy of the CUDA runtime loads where there is no toolkit, and cannot clash with Paddle's.
