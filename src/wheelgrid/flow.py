@@ -91,9 +91,9 @@ def test(planned: Planned) -> Outcome:
     return _carry_out(planned, lambda cell, record: Task("test", cell) if record and record.built else None, True)
 
 
-def test_wheels(planned: Planned, wheel_for: Callable[[Cell], Path]) -> Outcome:
+def test_wheels(planned: Planned, wheel_for: Callable[[Cell], Path], options: Options | None = None) -> Outcome:
     """Audits and tests wheels that were built elsewhere."""
-    return _carry_out(planned, lambda cell, _: Task("build", cell, wheel_for(cell)), True)
+    return _carry_out(planned, lambda cell, _: Task("build", cell, wheel_for(cell)), True, options)
 
 
 def plan_for_wheel(request: Request, wheel: Path) -> Planned:

@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -160,22 +160,32 @@ class Workplace:
 
     def _unpacked(self, site: Site, packages: Sequence[Pin]) -> list[Path]:
         """Each wheel is unpacked and byte-compiled once, before any code of the package has run."""
-        machine, tag = self.run.machine, python_tag(self.cell.python)
+        machine, tag = self.run.machine, f"{python_tag(self.cell.python)}-{self.cell.arch}"
         pins = {f"{pin.sha256}-{tag}": pin for pin in (*filter(None, [self.framework]), *packages)}
         found = {key: machine.cache.find("unpacked", key) for key in pins}
         if all(found.values()):
             return [entry for entry in found.values() if entry]
 
-        def unpack_one(key: str) -> Path:
+        def fetch(key: str) -> Path:
             pin = pins[key]
-            wheel = download(machine, pin)[1] if pin is self.framework else download_dependency(machine, pin)
+            return download(machine, pin)[1] if pin is self.framework else download_dependency(machine, pin)
+
+        def unpack_one(key: str) -> Path:
             entry = machine.cache.begin("unpacked", key)
-            unpack(wheel, entry)
+            unpack(wheels[key], entry)
             return entry
 
-        with machine.cache.turn(f"unpack-{tag}"):
-            found = {key: entry or machine.cache.find("unpacked", key) for key, entry in found.items()}
-            missing = [key for key, entry in found.items() if not entry]
+        missing = sorted(key for key, entry in found.items() if not entry)
+        self.log.say(f"Fetching and unpacking {len(missing)} packages; this happens once for each.")
+        wheels = dict(zip(missing, machine.in_parallel(fetch, missing), strict=True))
+        with ExitStack() as turns:
+            # Always in the same order, so that two cells cannot wait for each other.
+            for key in missing:
+                turn = machine.cache.turn(f"unpacked-{key}")
+                turn.acquire()
+                found[key] = machine.cache.find("unpacked", key)
+                turn.release() if found[key] else turns.callback(turn.release)
+            missing = [key for key in missing if not found[key]]
             fresh = dict(zip(missing, machine.in_parallel(unpack_one, missing), strict=True))
             entries = {key: entry or fresh[key] for key, entry in found.items()}
             if fresh:

@@ -38,6 +38,10 @@ def selected_cells(planned: Planned) -> list[Cell]:
 
 
 def give_job_matrix(planned: Planned, screen: Screen) -> None:
+    if "GITHUB_OUTPUT" not in screen.environ:
+        return
+    from wheelgrid.publish.rule import why_no_upload
+
     jobs = [
         {
             "id": cell.id,
@@ -48,6 +52,7 @@ def give_job_matrix(planned: Planned, screen: Screen) -> None:
         for cell in selected_cells(planned)
     ]
     github.set_output(screen.environ, "cells", jobs)
+    github.set_output(screen.environ, "uploads", why_no_upload(planned.plan, planned.event) is None)
 
 
 def _row(cell: Cell) -> list[str]:

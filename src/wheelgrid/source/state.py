@@ -134,14 +134,14 @@ def _patch(repository: _Repository, paths: list[str]) -> bytes:
     )
     # A private index and object store, so that nothing is written to the user's .git.
     with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "objects").mkdir()
+        Path(scratch, "objects", "info").mkdir(parents=True)
         if index.is_file():
             shutil.copy2(index, Path(scratch, "index"))
-        Path(scratch, "objects", "info").mkdir()
-        Path(scratch, "objects", "info", "alternates").write_bytes(os.fsencode(objects) + b"\n")
         env = {"GIT_INDEX_FILE": f"{scratch}/index", "GIT_OBJECT_DIRECTORY": f"{scratch}/objects"}
         listed = b"\0".join(map(os.fsencode, paths))
         git.run("update-index", "--add", "--remove", "--replace", "-z", "--stdin", env=env, stdin=listed)
+        # Only now, since git would renew the time of each object that it finds there already.
+        Path(scratch, "objects", "info", "alternates").write_bytes(os.fsencode(objects) + b"\n")
         prefixes = (f"--src-prefix=a/{repository.prefix}", f"--dst-prefix=b/{repository.prefix}")
         difference = (
             "diff-index",
