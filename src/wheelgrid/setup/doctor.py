@@ -1,0 +1,86 @@
+"""What would stop `wheelgrid run` on this host. It changes nothing, and starts no container."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from wheelgrid.config.matrix import find_matrix_file, read_matrix
+from wheelgrid.errors import ConfigError, InfrastructureError
+from wheelgrid.event import Event, detect_event
+from wheelgrid.gpus import Gpu, usable_gpus
+from wheelgrid.machine import Machine, host_arch
+from wheelgrid.plan.step import make_plan
+from wheelgrid.records import Cell
+from wheelgrid.request import Request, matrix_name
+from wheelgrid.runtime.engine import connect, engine_errors
+from wheelgrid.setup import host_checks
+from wheelgrid.setup.check import Check
+from wheelgrid.setup.service_checks import check_indexes, check_keys
+from wheelgrid.source.git import find_checkout
+from wheelgrid.source.state import Changes, take_snapshot
+
+
+def examine(request: Request) -> Iterator[Check]:
+    """For the cells that the event and --cell select, or for the host alone where there is no matrix."""
+    event = detect_event(request.environ, request.event, request.ref)
+    if not (found := _find_matrix(request)):
+        machine = request.machine(event.kind)
+        yield Check("matrix", "warning", "There is none here, so only the host is checked.", "Run `wheelgrid init`.")
+        yield from _examine_host(request, event, machine, ())
+        yield from check_indexes(machine, (), Path())
+        return
+    checkout, matrix_file = found
+    matrix, name = read_matrix(matrix_file), matrix_name(matrix_file, checkout)
+    snapshot, changes = take_snapshot(checkout), Changes(doubt="every suite counts")
+    plan = make_plan(matrix.without_passwords(), name, event, snapshot, changes, request.cells)
+    cells = [cell for cell in plan.cells if cell.id in plan.selected]
+    machine = request.machine(event.kind, matrix.addresses())
+    yield Check("matrix", "ok", f"{name}: {len(cells)} cell{'s' * (len(cells) != 1)} for a {event.kind} run")
+    yield from _examine_host(request, event, machine, cells)
+    yield from check_indexes(machine, cells, checkout)
+    yield from check_keys(plan, event, request.environ)
+
+
+def _find_matrix(request: Request) -> tuple[Path, Path] | None:
+    given = request.path(request.matrix, "WHEELGRID_MATRIX")
+    try:
+        checkout = find_checkout(request.source)
+    except ConfigError:
+        if given or request.source:
+            raise
+        return None
+    try:
+        return checkout, find_matrix_file(checkout, given)
+    except ConfigError:
+        return None
+
+
+def _examine_host(request: Request, event: Event, machine: Machine, cells: Sequence[Cell]) -> Iterator[Check]:
+    gpus = usable_gpus(machine)
+    runnable = [cell for cell in cells if cell.arch == host_arch() or machine.runner.emulate]
+    on_host = request.runtime == "host"
+    if not on_host:
+        try:
+            yield from _examine_engine(machine, gpus, runnable)
+        except InfrastructureError as error:
+            allowed = bool(cells) and all(cell.settings.build.host_fallback for cell in cells)
+            on_host = allowed and request.runtime is None and event.kind == "local"
+            detail = error.problem + " Runs fall back to the host." * on_host
+            yield Check.fault("engine", detail, error.next_step or "Restart Docker.", required=not on_host)
+    if on_host:
+        yield host_checks.check_compilers(machine)
+    yield host_checks.check_gpus(gpus, runnable)
+    yield from host_checks.check_driver(gpus, runnable)
+    yield from host_checks.check_emulation(machine, cells, in_docker=not on_host)
+    yield host_checks.check_cache(machine.cache.root)
+
+
+def _examine_engine(machine: Machine, gpus: Sequence[Gpu], cells: Sequence[Cell]) -> Iterator[Check]:
+    client = connect(machine)
+    with engine_errors("answer"):
+        engine = client.info()
+        yield Check("engine", "ok", f"Docker {engine.get('ServerVersion')}")
+        yield host_checks.check_toolkit(machine, engine, gpus, cells)
+        yield from host_checks.check_base_image(machine, client, cells)
+    if os.access(images := engine.get("DockerRootDir") or "", os.F_OK):
+        yield host_checks.check_space("image disk", Path(images), "Free some, as with `docker image prune`.")

@@ -1,0 +1,134 @@
+"""Checks of the host itself. With no matrix, `cells` is empty."""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from wheelgrid.axes import cuda_version
+from wheelgrid.gpus import Gpu
+from wheelgrid.images.recipe import DEBIAN_SUITE, DEFAULT_BASE
+from wheelgrid.machine import Machine, has_emulator, host_arch
+from wheelgrid.records import Cell
+from wheelgrid.runtime.engine import find_image
+from wheelgrid.setup.check import Check
+from wheelgrid.setup.drivers import is_too_old, least_driver
+
+_LEAST_FREE_GB, _AMPLE_FREE_GB = 2, 20
+
+
+def _has_program(machine: Machine, name: str) -> bool:
+    return bool(shutil.which(name, path=f"{machine.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"))
+
+
+def _gpus_needed(cells: Sequence[Cell], *, optional: bool = False) -> int:
+    suites = (suite for cell in cells for suite in cell.settings.test.suites.values())
+    return max((suite.gpus for suite in suites if optional or not suite.optional), default=0)
+
+
+def check_compilers(machine: Machine) -> Check:
+    if absent := [name for name in ("gcc", "g++") if not _has_program(machine, name)]:
+        detail = f"The host runtime needs {' and '.join(absent)}."
+        return Check("compilers", "missing", detail, "On Debian: apt-get install g++")
+    return Check("compilers", "ok", "gcc and g++, for the host runtime")
+
+
+def check_gpus(gpus: Sequence[Gpu], cells: Sequence[Cell]) -> Check:
+    wanted = _gpus_needed(cells, optional=True)
+    if gpus and len(gpus) >= wanted:
+        return Check("gpu", "ok", f"{len(gpus)} x {', '.join(sorted({gpu.model for gpu in gpus}))}")
+    if cells and not wanted:
+        return Check("gpu", "ok", "none, and no suite needs one")
+    return Check.fault(
+        "gpu",
+        f"This host has {len(gpus) or 'no'} GPU{'s' * (len(gpus) != 1)} to use"
+        + (f", and a suite needs {wanted}." if wanted else "."),
+        "Building needs none: use `wheelgrid build` here and `wheelgrid test` on a GPU host. "
+        "If there are more, check nvidia-smi, CUDA_VISIBLE_DEVICES and the runner file's gpus.",
+        required=len(gpus) < _gpus_needed(cells),
+    )
+
+
+def check_driver(gpus: Sequence[Gpu], cells: Sequence[Cell]) -> Iterator[Check]:
+    if gpus and not cells:
+        yield Check("driver", "ok", gpus[0].driver)
+    for cuda in sorted({cell.cuda for cell in cells if gpus} - {"cpu"}):
+        name, version, least = f"driver {cuda}", cuda_version(cuda), least_driver(cuda)
+        if least is None:
+            detail = f"wheelgrid does not know which driver CUDA {version} needs; this one is {gpus[0].driver}."
+            yield Check(name, "warning", detail, "Compare it with the CUDA version that nvidia-smi shows.")
+        elif is_too_old(gpus[0], cuda):
+            yield Check.fault(
+                name,
+                f"CUDA {version} needs driver {least} or later, and this one is {gpus[0].driver}.",
+                f"Upgrade the NVIDIA driver, or test the {cuda} cells on another host.",
+                required=0 < _gpus_needed([cell for cell in cells if cell.cuda == cuda], optional=True) <= len(gpus),
+            )
+        else:
+            yield Check(name, "ok", f"{gpus[0].driver} runs CUDA {version}")
+
+
+def check_toolkit(machine: Machine, engine: dict[str, Any], gpus: Sequence[Gpu], cells: Sequence[Cell]) -> Check:
+    """`engine` is what `docker info` says. An engine with no nvidia runtime still uses the toolkit's hook."""
+    if "nvidia" in (engine.get("Runtimes") or ()) or _has_program(machine, "nvidia-container-runtime-hook"):
+        return Check("toolkit", "ok", "the NVIDIA Container Toolkit is installed")
+    if not gpus:
+        return Check("toolkit", "ok", "no NVIDIA Container Toolkit, and no GPU that would need it")
+    return Check.fault(
+        "toolkit",
+        "Docker cannot hand GPUs to a container.",
+        "Install the NVIDIA Container Toolkit, run `nvidia-ctk runtime configure --runtime=docker`, restart Docker.",
+        required=_gpus_needed(cells, optional=True) > 0,
+    )
+
+
+def check_emulation(machine: Machine, cells: Sequence[Cell], *, in_docker: bool) -> Iterator[Check]:
+    for arch in sorted({cell.arch for cell in cells} - {host_arch()}):
+        required = machine.runner.emulate or all(cell.arch == arch for cell in cells)
+        if not in_docker:
+            detail = f"The host runtime cannot run {arch} cells."
+            yield Check.fault("emulation", detail, f"Use Docker, or an {arch} host.", required=required)
+        elif has_emulator(arch):
+            yield Check("emulation", "ok", f"qemu is registered for {arch}; --emulate uses it")
+        else:
+            script = ", or wheelgrid's scripts/enable-arm-emulation" if arch == "aarch64" else ""
+            yield Check.fault(
+                "emulation",
+                f"No emulator for {arch} is registered, so those cells cannot run here.",
+                "On Debian: apt-get install qemu-user-static arch-test; "
+                f"then `systemctl restart systemd-binfmt`{script}. Then add --emulate.",
+                required=required,
+            )
+
+
+def check_base_image(machine: Machine, client: Any, cells: Sequence[Cell]) -> Iterator[Check]:
+    """The default images start from Debian's, which mmdebstrap makes where no registry gives it."""
+    arches = {cell.arch for cell in cells if not cell.settings.build.image} if cells else {host_arch()}
+    if machine.runner.base_image or not arches:
+        return
+    bases = ((f"wheelgrid-base:{DEBIAN_SUITE}-{arch}", DEFAULT_BASE * (arch == host_arch())) for arch in arches)
+    if all(any(name and find_image(client, name) for name in names) for names in bases):
+        yield Check("mmdebstrap", "ok", "not needed, since the engine has the default images' base")
+    elif _has_program(machine, "mmdebstrap"):
+        yield Check("mmdebstrap", "ok", "installed")
+    else:
+        asked = machine.runner.base_image == ""
+        when = "as the runner file asks" if asked else f"if {DEFAULT_BASE} cannot be pulled"
+        detail = f"It is not installed, and makes the default images' base {when}."
+        yield Check.fault("mmdebstrap", detail, "On Debian: apt-get install mmdebstrap", required=asked)
+
+
+def check_cache(root: Path) -> Check:
+    existing = next(path for path in (root, *root.parents) if os.path.exists(path))  # noqa: PTH110 (it never raises)
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        return Check("disk", "missing", f"The cache {root} cannot be written.", "Set WHEELGRID_CACHE to a folder.")
+    return check_space("disk", existing, "Free some, as with `wheelgrid gc --size 0`, or move WHEELGRID_CACHE.")
+
+
+def check_space(name: str, folder: Path, fix: str) -> Check:
+    free = shutil.disk_usage(folder).free / 1e9
+    if free >= _AMPLE_FREE_GB:
+        return Check(name, "ok", f"{free:.0f} GB free in {folder}")
+    detail = f"Only {free:.1f} GB are free in {folder}; images and GPU frameworks take several each."
+    return Check.fault(name, detail, fix, required=free < _LEAST_FREE_GB)

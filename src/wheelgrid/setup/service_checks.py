@@ -1,0 +1,111 @@
+"""Checks of what a matrix names outside the host: indexes, and the keys of buckets."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from wheelgrid.errors import CellError, InfrastructureError
+from wheelgrid.event import Event
+from wheelgrid.frameworks import read_specifier
+from wheelgrid.lock.choose import wheels_for
+from wheelgrid.lock.index import Target, list_wheels
+from wheelgrid.lock.step import ANY_GLIBC
+from wheelgrid.machine import Machine
+from wheelgrid.network import Network, as_url, local_path
+from wheelgrid.publish.rule import matching_publications
+from wheelgrid.records import Cell, Plan
+from wheelgrid.setup.check import Check
+
+_KEY_PREFIXES = {"bos": "BOS", "s3": "AWS"}
+# Every suite installs it, so any default index must have it.
+_ALWAYS_NEEDED = "pytest"
+
+
+def check_indexes(machine: Machine, cells: Sequence[Cell], checkout: Path) -> list[Check]:
+    """Pages are read, and no wheel is downloaded."""
+    network = machine.network
+    askers: dict[tuple[str, str], list[Cell]] = defaultdict(list)
+    questions: dict[str, Callable[[], str]] = {"": partial(_ask_default_index, network)}
+    for cell in cells:
+        framework = cell.settings.framework
+        if framework.url:
+            questions[framework.url] = partial(_ask_for_wheel, network, as_url(framework.url, checkout))
+        elif framework.package:
+            index = as_url(framework.index, checkout) if framework.index else network.default_index
+            askers[index, framework.package].append(cell)
+        for address in cell.settings.package.indexes:
+            questions[address] = partial(_ask_further_index, network, as_url(address, checkout))
+    for_frameworks = (partial(_ask_for_framework, network, *asked, group) for asked, group in askers.items())
+    return machine.in_parallel(_answer, [*questions.values(), *for_frameworks])
+
+
+def _answer(question: Callable[[], str]) -> Check:
+    try:
+        return Check("index", "ok", question())
+    except (CellError, InfrastructureError) as error:
+        return Check("index", "missing", error.problem, error.next_step)
+
+
+def _ask_default_index(network: Network) -> str:
+    if not list_wheels(network, network.default_index, _ALWAYS_NEEDED):
+        raise CellError(
+            f"The default index, {network.default_index}, has no {_ALWAYS_NEEDED}.",
+            "Check the runner file's index, UV_DEFAULT_INDEX and PIP_INDEX_URL.",
+        )
+    return f"{network.default_index} answers"
+
+
+def _ask_further_index(network: Network, url: str) -> str:
+    if folder := local_path(url):
+        if not folder.exists():
+            raise CellError(f"{folder} does not exist.", "Correct package.indexes.")
+    # Any answer will do: a sound index need not have this project.
+    elif response := network.get(url if url.endswith(".html") else f"{url.rstrip('/')}/{_ALWAYS_NEEDED}/"):
+        response.close()
+    return f"{url} answers"
+
+
+def _ask_for_wheel(network: Network, url: str) -> str:
+    path = local_path(url)
+    if response := None if path else network.get(url, {"Range": "bytes=0-0"}):
+        response.close()
+    elif not (path and path.is_file()):
+        raise CellError(f"There is no wheel at {url}.", "Correct framework.url.")
+    return f"{url} is there"
+
+
+def _ask_for_framework(network: Network, index: str, package: str, cells: Sequence[Cell]) -> str:
+    links = list_wheels(network, index, package)
+    if not links:
+        raise CellError(f"{index} has no wheel of {package}.", "Check framework.index and framework.package.")
+    for cell in cells:
+        specifier = read_specifier(cell.settings.framework.version)
+        if not wheels_for(links, Target(cell.python, cell.arch, ANY_GLIBC), cell.cuda, specifier):
+            raise CellError(
+                f"{index} has no wheel of {package}{specifier} for {cell.id}.",
+                "Exclude that cell, or give it another framework.version in an [[override]].",
+            )
+    return f"{index} has {package} for {len(cells)} cell{'s' * (len(cells) != 1)}"
+
+
+def check_keys(plan: Plan, event: Event, environ: Mapping[str, str]) -> Iterator[Check]:
+    """Only whether they are set. No service is asked, and no value is shown."""
+    schemes = {publication.entry.to.partition(":")[0] for publication in plan.publications}
+    pushed = matching_publications(plan, event) if event.kind == "push" else ()
+    for scheme in sorted(schemes & _KEY_PREFIXES.keys()):
+        names = [f"{_KEY_PREFIXES[scheme]}_{name}" for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY")]
+        unset = [name for name in names if not environ.get(name, "").strip()]
+        check = f"keys {scheme}"
+        if event.kind == "pr" and unset != names:
+            yield Check(check, "warning", "A pull request's job holds storage keys.", "Give them to a push's only.")
+        elif event.kind == "pr" or not unset:
+            yield Check(check, "ok", "not set, as befits a pull request" if unset else f"{' and '.join(names)} are set")
+        else:
+            has_other_way = scheme == "s3" and unset == names
+            yield Check.fault(
+                check,
+                f"Not set: {', '.join(unset)}." + " boto3 would look for a profile or a role." * has_other_way,
+                "Only a push's publish step needs them; set them for that job and no other.",
+                required=not has_other_way and any(p.entry.to.startswith(scheme) for p in pushed),
+            )

@@ -1,0 +1,109 @@
+import os
+from dataclasses import replace
+
+import pytest
+from support.project import PUSH, PYTHON
+
+from wheelgrid.gpus import Gpu
+from wheelgrid.machine import has_emulator
+from wheelgrid.setup import host_checks
+
+
+def doctor(project, *arguments, code=0, **options):
+    """The worst finding of each name."""
+    checks = project.wheelgrid("doctor", "--json", *arguments, code=code, folder=None, **options).json["checks"]
+    assert all(check["fix"] for check in checks if check["status"] != "ok")
+    return {c["name"]: c for c in sorted(checks, key=lambda c: ("ok", "warning", "missing").index(c["status"]))}
+
+
+def with_gpu(project, tmp_path, driver):
+    """A stand-in nvidia-smi."""
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '0, GPU-a, Stand-in, 9.0, {driver}'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    project.env["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
+    project.runner["gpus"] = [0]
+    return project
+
+
+def test_a_sound_host_passes_and_no_wheel_is_fetched(docker_project, index):
+    checks = doctor(docker_project)
+    assert {checks[name]["status"] for name in ("matrix", "engine", "toolkit", "gpu", "index")} == {"ok"}
+    assert [path for path, _ in index.requests] == ["/tinyfw/"]
+
+
+def test_it_works_with_no_matrix_and_no_checkout(blank):
+    blank.root.mkdir()
+    checks = doctor(blank)
+    assert [checks[name]["status"] for name in ("matrix", "compilers", "index")] == ["warning", "ok", "ok"]
+    assert "Run `wheelgrid init`." in blank.wheelgrid("doctor").out
+
+
+def test_an_engine_is_required_unless_the_matrix_may_fall_back(project, tmp_path):
+    project.runtime, project.env["DOCKER_HOST"] = None, f"unix://{tmp_path}/none.sock"
+    assert "--runtime host" in doctor(project, code=3)["engine"]["fix"]
+    assert doctor(project.configure(build={"host-fallback": True}))["engine"]["status"] == "warning"
+
+
+def test_a_gpu_is_required_only_by_a_required_suite(project):
+    assert doctor(project.configure(test={"gpus": 2}), code=3)["gpu"]["status"] == "missing"
+    assert doctor(project.configure(test={"optional": True}))["gpu"]["status"] == "warning"
+
+
+def test_the_driver_is_held_against_each_cuda_version(project, tmp_path):
+    with_gpu(project, tmp_path, "550.54.15").configure(matrix={"cuda": ["cu129", "cu130"]}, test={"gpus": 1})
+    checks = doctor(project, code=3)
+    assert (checks["driver cu129"]["status"], checks["driver cu130"]["status"]) == ("ok", "missing")
+    assert "580" in checks["driver cu130"]["detail"]
+    assert "driver cu130" not in doctor(project, "--cell", "cu129-*")
+
+
+def test_a_gpu_without_the_container_toolkit_is_reported(machine, monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda *_, **__: None)
+    gpus = [Gpu("0", "GPU-a", "Stand-in", "9.0", "580.1")]
+    assert "nvidia-ctk" in host_checks.check_toolkit(machine, {"Runtimes": {"runc": {}}}, gpus, ()).fix
+    assert host_checks.check_toolkit(machine, {"Runtimes": {"nvidia": {}}}, gpus, ()).status == "ok"
+
+
+def test_mmdebstrap_is_required_where_the_base_must_be_made(machine, monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda *_, **__: None)
+    monkeypatch.setattr(host_checks, "find_image", lambda *_: None)
+    for base_image, expected in (("", ["missing"]), (None, ["warning"]), ("debian:12", [])):
+        host = replace(machine, runner=machine.runner.changed(base_image=base_image))
+        assert [check.status for check in host_checks.check_base_image(host, None, ())] == expected
+
+
+def test_emulation_is_required_only_when_asked_for(docker_project):
+    docker_project.configure(matrix={"arch": ["x86_64", "aarch64"]})
+    registered = has_emulator("aarch64")
+    check = doctor(docker_project)["emulation"]
+    assert check["status"] == "ok" if registered else "qemu-user-static arch-test" in check["fix"]
+    docker_project.runner["emulate"] = True
+    assert doctor(docker_project, "--runtime", "host", code=3)["emulation"]["status"] == "missing"
+
+
+def test_a_cache_that_cannot_be_written_is_reported(project):
+    assert doctor(project, code=3, env={"WHEELGRID_CACHE": f"{project.root}/setup.py/x"})["disk"]["status"] == "missing"
+
+
+@pytest.mark.parametrize(
+    ("framework", "status", "problem"),
+    [
+        ({"version": ">=2"}, None, f"no wheel of tinyfw>=2 for cpu-py{PYTHON.replace('.', '')}"),
+        ({"package": "other"}, None, "no wheel of other"),
+        ({}, 401, "answered 401"),
+    ],
+)
+def test_an_index_that_cannot_serve_a_cell_is_reported(project, index, framework, status, problem):
+    index.status = status
+    assert problem in doctor(project.configure(framework=framework), code=3)["index"]["detail"]
+
+
+def test_keys_are_required_on_a_push_and_never_shown(project, index):
+    project.configure(publish=[{"to": "bos://wheels/", "branches": ["main"], "endpoint": index.url}]).commit()
+    assert doctor(project)["keys bos"]["status"] == "warning"
+    half = {"BOS_ACCESS_KEY_ID": "k1"}
+    assert doctor(project, *PUSH, code=3, env=half)["keys bos"]["detail"] == "Not set: BOS_SECRET_ACCESS_KEY."
+    both = half | {"BOS_SECRET_ACCESS_KEY": "s2"}
+    check = doctor(project, *PUSH, env=both)["keys bos"]
+    assert check["status"] == "ok" and "k1" not in str(check) and "s2" not in str(check)
+    assert "pull request" in doctor(project, "--event", "pr", env=both)["keys bos"]["detail"]
