@@ -1,0 +1,5 @@
+import paddlefleet_ops
+
+
+def scale_all(values):
+    return [paddlefleet_ops.scale(value) for value in values]
