@@ -23,6 +23,10 @@ class Framework(Protocol):
         """Its top module, then those that a build imports."""
 
     @property
+    def build_tools(self) -> tuple[str, ...]:
+        """Packages that its extension builder uses without requiring them."""
+
+    @property
     def gpu_count(self) -> str | None:
         """A Python expression: how many GPUs it sees."""
 
@@ -36,6 +40,7 @@ class Framework(Protocol):
 class Paddle:
     distributions = ("paddlepaddle", "paddlepaddle-gpu")
     modules = ("paddle", "paddle.utils.cpp_extension")
+    build_tools = ("setuptools",)
     gpu_count = "paddle.device.cuda.device_count()"
 
     def build_variables(self, gpu_archs: Sequence[str]) -> dict[str, str]:
@@ -51,6 +56,8 @@ class Paddle:
 class PyTorch:
     distributions = ("torch",)
     modules = ("torch", "torch.utils.cpp_extension")
+    # Without ninja it compiles one file at a time.
+    build_tools = ("setuptools", "ninja")
     gpu_count = "torch.cuda.device_count()"
 
     def build_variables(self, gpu_archs: Sequence[str]) -> dict[str, str]:
@@ -65,6 +72,7 @@ class PyTorch:
 class Generic:
     distributions: tuple[str, ...]
     modules: tuple[str, ...] = ()
+    build_tools: tuple[str, ...] = ()
     gpu_count: None = None
 
     def build_variables(self, gpu_archs: Sequence[str]) -> dict[str, str]:
