@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shlex
 import subprocess
 from pathlib import Path
@@ -25,6 +26,44 @@ for name in sys.argv[1:]:
         importlib.import_module(name)
     except Exception:
         pass
+"""
+# Only the checkout's own code gets these answers; the framework still sees that there is no GPU.
+_ANSWER_FOR_GPU = """\
+import importlib.machinery, os, sys, types
+source, (major, minor), gencode = {arguments!r}
+answers = dict(
+    is_available=True,
+    device_count=1,
+    current_device=0,
+    get_device_capability=(major, minor),
+    get_device_properties=types.SimpleNamespace(major=major, minor=minor),
+)
+
+def answering(name, real):
+    def ask(*args, **kwargs):
+        if not os.path.abspath(sys._getframe(1).f_globals.get("__file__") or "/").startswith(source):
+            return real(*args, **kwargs)
+        print("wheelgrid: builds see no GPU, so", name + "() is answered with", answers[name], file=sys.stderr)
+        # The script will name this one architecture, and the matrix may ask for more.
+        if name.startswith("get_") and gencode not in os.environ.get("NVCC_APPEND_FLAGS", ""):
+            os.environ["NVCC_APPEND_FLAGS"] = os.environ.get("NVCC_APPEND_FLAGS", "") + " " + gencode
+        return answers[name]
+    return ask
+
+class Loader(importlib.machinery.SourceFileLoader):
+    def exec_module(self, module):
+        super().exec_module(module)
+        for name in answers.keys() & vars(module).keys():
+            setattr(module, name, answering(name, getattr(module, name)))
+
+class Finder:
+    def find_spec(self, name, path, target=None):
+        spec = name in ("torch.cuda", "paddle.device.cuda") and importlib.machinery.PathFinder.find_spec(name, path)
+        if spec:
+            spec.loader = Loader(name, spec.origin)
+        return spec or None
+
+sys.meta_path.insert(0, Finder())
 """
 
 
@@ -52,6 +91,7 @@ def build(workspace: Workspace) -> Result:
     out.mkdir()
     workspace.env["WHEELGRID_OUT"] = str(out)
     wrap_compilers(workspace)
+    _answer_for_absent_gpu(workspace)
     command = job["command"] or f"cd {shlex.quote(job['package'])} && {_default_command(workspace, out)}"
     if job["shell"]:
         workspace.open_shell([*job["before"], f"({command})"])
@@ -59,6 +99,20 @@ def build(workspace: Workspace) -> Result:
     workspace.run_shell(command)
     workspace.check_framework("the build")
     return {}
+
+
+def _answer_for_absent_gpu(workspace: Workspace) -> None:
+    """Many set-up scripts look for a GPU, and without one fail or leave their kernels out."""
+    job = workspace.job
+    script = workspace.source / job["package"] / (job["setup_script"] or "setup.py")
+    archs = re.findall(r"([0-9]+)\.([0-9])", workspace.env.get("WHEELGRID_GPU_ARCHS", ""))
+    # A script that reads one of these has its own way to build without a GPU.
+    if not archs or not script.is_file() or re.search(rb"FORCE_CUDA|_CUDA_ARCH_LIST", script.read_bytes()):
+        return
+    oldest = min((int(major), int(minor)) for major, minor in archs)
+    arguments = (f"{workspace.source.resolve()}/", oldest, " ".join(job["compiler"]["gencode"]))
+    (workspace.site / "_wheelgrid_gpu.py").write_text(_ANSWER_FOR_GPU.format(arguments=arguments), encoding="utf-8")
+    (workspace.site / "_wheelgrid_gpu.pth").write_text("import _wheelgrid_gpu\n")
 
 
 def _default_command(workspace: Workspace, out: Path) -> str:
