@@ -99,6 +99,7 @@ def serve():
                 nodes[order["add"]] = cluster.add_node(no_monitor=True, **small, **order["options"])
             elif node := nodes.pop(order["kill"], None):
                 cluster.remove_node(node, allow_graceful=False)
+                cluster.wait_for_nodes(timeout=180)
             print(cluster.address, file=answers, flush=True)
     finally:
         cluster.shutdown()

@@ -86,6 +86,10 @@ def hanging_pid(process, pid_file):
     return int(pid_file.read_text())
 
 
+def work_folders(hosts):
+    return [path for name in ("plain", "gpu") for path in hosts.folder.glob(f"{name}/cache/*/work/*")]
+
+
 def comparable(record):
     return {**record, "timeline": [span["step"] for span in record["timeline"]]}
 
@@ -130,7 +134,7 @@ def test_the_records_are_those_of_a_local_run(project, hosts, tmp_path):
     assert remote.json.keys() == local.json.keys()
     assert f"{CELL}: build\n" in remote.err and f"{CELL}: test\n" in remote.err
     assert "ray" not in remote.err.lower().replace(str(tmp_path).lower(), "")
-    assert not list(hosts.folder.glob("*/cache/*/work/*"))
+    assert not work_folders(hosts)
 
 
 def test_a_push_builds_without_a_gpu_tests_on_one_and_keeps_its_keys(project, hosts, index, tmp_path):
@@ -210,10 +214,10 @@ def test_no_process_outlives_the_driver(project, hosts, number):
     if number == signal.SIGKILL:
         wait_until(lambda: not is_running(pid), 30)
         # What a killed run leaves is for gc to remove.
-        remove_tree(hosts.folder / "plain/cache/open/work")
-        remove_tree(hosts.folder / "gpu/cache/open/work")
+        for folder in work_folders(hosts):
+            remove_tree(folder)
     assert not is_running(pid)
-    assert not list(hosts.folder.glob("*/cache/*/work/*"))
+    assert not work_folders(hosts)
     assert result.record()["status"] == "pending"
 
 

@@ -21,6 +21,8 @@ from wheelgrid.schedule.tasks import Task
 
 _perform: Any = ray.remote(perform)
 _Keeper: Any = ray.remote(Keeper)
+# A dying worker would kill its job outright, before the job could end the processes that it has started itself.
+_SPARE_THE_JOB = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "0"}}
 
 
 class Link:
@@ -96,6 +98,7 @@ class Link:
             memory=share.memory or None,
             max_retries=0,
             scheduling_strategy=self._member.here,
+            runtime_env=_SPARE_THE_JOB if self._terms.runtime == "host" else None,
             name=f"{task.kind} {task.cell.id}",
         ).remote(self._workspace, self._terms, task, share.cores)
         try:
