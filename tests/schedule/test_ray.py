@@ -190,17 +190,19 @@ def test_a_node_killed_in_a_build_costs_nothing_but_time(project, hosts, extra_n
     wait_until(lambda: not is_running(pid), 30)
 
 
-def test_a_cell_whose_last_able_node_is_lost_is_an_error_and_keeps_its_wheel(project, hosts, extra_node):
+def test_losing_the_only_fit_node_is_an_error_that_keeps_the_wheel(project, hosts, extra_node, tmp_path):
+    wheel = make_wheel(tmp_path, "tiny", "1.0", {"tiny/__init__.py": ""})
     with extra_node(cpus=1, env={"LD_LIBRARY_PATH": str(hosts.folder / "gpu")}, num_gpus=3) as only:
         hosts.install(only, "nvidia-smi", f"{NVIDIA_SMI}; echo '2, GPU-cccc, Stand-in, 8.0, 580.0'")
         pid_file = hosts.folder / only / "pid"
         project.configure(test={"gpus": 3, "before": [hang_on(only, pid_file)]}).commit()
-        process = project.start("run", *RAY, env=hosts.env)
+        process = project.start("test", "--wheel", wheel, *RAY, "--json", env=hosts.env)
         hanging_pid(process, pid_file)
     result = finish(process, 3)
     assert (result.record()["status"], result.record()["step"]) == ("error", "test")
     assert "was lost. The suite" in result.cause()
-    assert result.wheel().is_file()
+    assert result.wheel().read_bytes() == wheel.read_bytes()
+    assert result.json["cells"][0]["status"] == "error"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
