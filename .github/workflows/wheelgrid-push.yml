@@ -1,0 +1,33 @@
+name: wheelgrid push
+
+on:
+  push:
+    branches: ["main"]
+    tags: ["v*"]
+
+permissions:
+  contents: read
+
+jobs:
+  cells:
+    uses: ./.github/workflows/wheelgrid-cells.yml
+
+  publish:
+    needs: cells
+    if: ${{ needs.cells.outputs.uploads != 'false' }}
+    runs-on: ubuntu-24.04
+    # Keep the keys in this environment, and limit it to the branches and tags that publish.
+    environment: publish
+    steps:
+      - uses: actions/checkout@v4
+        with: { fetch-depth: 0, submodules: recursive, persist-credentials: false }
+      - uses: ./.github/actions/wheelgrid
+        with: { requirement: "${{ vars.WHEELGRID_REQUIREMENT }}" }
+      - uses: actions/download-artifact@v4
+        with: { pattern: tested-*, path: "${{ runner.temp }}/earlier" }
+      - run: wheelgrid publish --from "$RUNNER_TEMP/earlier"
+        env:
+          BOS_ACCESS_KEY_ID: ${{ secrets.BOS_ACCESS_KEY_ID }}
+          BOS_SECRET_ACCESS_KEY: ${{ secrets.BOS_SECRET_ACCESS_KEY }}
+          AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
+          AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
