@@ -66,6 +66,9 @@ def survey_project(checkout: Path, given_package: str | None) -> Survey:
     needed = _imports_of_tests(tree, tests) - {"pytest", "_pytest", _module_of(framework)}
     known = {_name_of(requirement) for requirement in running + for_tests}
     ours = {framework, *Paddle.distributions, canonicalize_name(str(_at(pyproject, "project", "name")))}
+    # An extension module has no .py file; only the build's own files name it.
+    built = set(re.findall(r"\w+", f"{recipe} {_at(pyproject, 'project', 'name')}".replace("-", "_")))
+    unknown = needed - DISTRIBUTIONS.keys() - built
     return Survey(
         package=package,
         setup_script=posixpath.basename(script) if script and other_name else None,
@@ -78,7 +81,7 @@ def survey_project(checkout: Path, given_package: str | None) -> Survey:
         cpu_tests=cpu_tests,
         gpu_tests=gpu_tests,
         test_requires=(*(str(r) for r in for_tests if _name_of(r) not in ours), *_undeclared(needed, known)),
-        unknown_imports=tuple(sorted(n for n in needed - DISTRIBUTIONS.keys() if canonicalize_name(n) not in known)),
+        unknown_imports=tuple(sorted(name for name in unknown if canonicalize_name(name) not in known)),
     )
 
 
