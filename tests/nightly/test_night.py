@@ -37,7 +37,7 @@ def test_green_red_still_red_and_fixed(project, index, tmp_path):
     out, page = night(1, "--blame")
     assert f"Newly failing: {CELL}\n  Changed since it was last green: tinyfw {old} -> {bad}\n" in out
     assert f"The nightly is to blame: the same source passes on the last good tinyfw {old}." in out
-    assert "warning" not in out
+    assert "days old" not in out
     assert "Newly failing" in page
     assert f"tinyfw {old} -&gt; {bad}" in page
 

@@ -58,11 +58,11 @@ def test_thirty_nightlies_take_seven_builds_across_an_interrupt(project, index, 
 def test_upload_order_and_nightlies_that_cannot_be_tried(project, index):
     index.style = "json"
     (index.folder / "tinyfw-1.0-py3-none-any.whl").unlink()
-    # Version order would be c, d, e, f, ... and is not the order in time.
+    # In the order of upload: good, not for this cell, fills the disk, damaged, bad.
     nightlies = {
         "e": {},
         "d": {"tag": "cp39-cp39-linux_x86_64"},
-        "f": {"header": "#error No space left on device\n"},
+        "f": {"files": {"tinyfw/__init__.py": "open('/dev/full', 'wb', 0).write(b'x')\n"}},
         "c": {},
         "a": {"header": "#define TINYFW_ANSWER 41\n"},
     }
@@ -101,4 +101,4 @@ def test_each_nightly_gets_the_packages_that_it_pins(project, index):
     result = project.wheelgrid("bisect", record, "--good", "2.0", "--json")
     assert result.json["first_bad"] == "3.0"
     (installed,) = result.folder.glob("*/2.0-*/cells/*/requirements-test-*.txt")
-    assert "tinylib-2.0" in installed.read_text() or "tinylib==2.0" in installed.read_text()
+    assert "tinylib==2.0" in installed.read_text()

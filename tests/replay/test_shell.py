@@ -4,15 +4,9 @@ import select
 import struct
 import termios
 
-import pytest
 from support.project import wait_until
 
 FAILING = "def test_it():\n    assert 'left' == 'right'\n"
-
-
-@pytest.fixture(params=["host", pytest.param("docker", marks=pytest.mark.docker)])
-def anywhere(request):
-    return request.getfixturevalue("docker_project" if request.param == "docker" else "project")
 
 
 class Terminal:
@@ -46,22 +40,30 @@ class Terminal:
 
     def expect(self, text):
         while text not in self.seen:
-            assert select.select([self.near], [], [], 90)[0], f"no {text!r} in {self.seen!r}"
+            assert select.select([self.near], [], [], 60)[0], f"no {text!r} in {self.seen!r}"
             self.seen += os.read(self.near, 4096).decode(errors="replace")
         self.seen = self.seen.partition(text)[2]
 
 
-def test_the_shell_opens_in_the_failing_suite(anywhere):
+def test_the_shell_on_the_host(project):
+    check_the_shell_opens_in_the_failing_suite(project)
+
+
+def test_the_shell_in_docker(docker_project):
+    check_the_shell_opens_in_the_failing_suite(docker_project)
+
+
+def check_the_shell_opens_in_the_failing_suite(project):
     suites = {"fine": {"paths": ["tests"]}, "worse": {"paths": ["more"], "env": {"WHICH": "the-worse-one"}}}
-    anywhere.configure(test={"suites": suites}).write({"more/test_more.py": FAILING}).commit()
-    record = anywhere.wheelgrid("run", code=1).record_file()
+    project.configure(test={"suites": suites}).write({"more/test_more.py": FAILING}).commit()
+    record = project.wheelgrid("run", code=1).record_file()
 
     typed = "echo $WHICH; python -c 'import tiny; print(tiny.answer() * 2, \"seen\")'; touch made-here\n"
-    piped = anywhere.wheelgrid("repro", record, "--shell", typed=typed)
+    piped = project.wheelgrid("repro", record, "--shell", typed=typed)
     assert "the-worse-one\n84 seen" in piped.out
-    assert not (anywhere.root / "made-here").exists()
+    assert not (project.root / "made-here").exists()
 
-    with Terminal(anywhere, "repro", record, "--shell") as terminal:
+    with Terminal(project, "repro", record, "--shell") as terminal:
         terminal.expect("(wheelgrid) ")
         terminal.type("\x1b[A\r")
         terminal.expect("1 failed")

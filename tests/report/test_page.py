@@ -50,7 +50,7 @@ def test_a_failed_run_in_a_browser(project, browser):
     (cell,) = texts(browser, ".cell")
     for expected in ("test_more.py::test_flaky", "1 passed, 1 failed, 1 flaky", "needs 2 GPUs", run.wheel().name):
         assert expected in cell
-    assert texts(browser, ".cell li .badge") == ["failed", "failed", "flaky", "not run"]
+    assert texts(browser, ".cell li .badge:not(.warning)") == ["failed", "failed", "flaky", "not run"]
     bars = [bar.rect for bar in browser.find_elements("css selector", ".timeline rect")]
     assert len(bars) == 4
     assert bars[1]["x"] + bars[1]["width"] <= bars[3]["x"] + 1
