@@ -16,6 +16,8 @@ from pathlib import Path
 from .workspace import ProblemError, Workspace, say
 
 _TOOLS = ("cc", "gcc", "c++", "g++", "clang", "clang++")
+# Libraries that stand apart from the compiler, so that they may come from another release.
+_BORROWED = re.compile(r"(lib)?(curand|cufft|cudalibxt|cudnn|nccl|nvrtc|nvtx|nvToolsExt|cuda_profiler_api)")
 
 
 def wrap_compilers(workspace: Workspace) -> None:
@@ -25,16 +27,19 @@ def wrap_compilers(workspace: Workspace) -> None:
     # ccache's own stand-ins would call the wrapper again.
     search = ":".join(folder for folder in env["PATH"].split(":") if not folder.rstrip("/").endswith("/ccache"))
     _drop_conda_flags(env)
+    cuda_home = _find_toolkit(workspace) if workspace.job["cuda_version"] else None
+    flags = _borrow_from_nvidia_wheels(workspace, cuda_home) if cuda_home else []
     for name in (f"{prefix}{tool}" for prefix in ("", f"{platform.machine()}-linux-gnu-") for tool in _TOOLS):
         if real := shutil.which(name, path=search):
-            _write_wrapper(workspace, wrappers / name, real)
+            _write_wrapper(workspace, wrappers / name, real, flags)
     for variable in ("CC", "CXX"):
-        program, _, flags = env.get(variable, "").partition(" ")
+        program, _, options = env.get(variable, "").partition(" ")
         if (real := shutil.which(program, path=search)) and not program.endswith("ccache"):
             wrapper = root / "tools" / variable / Path(program).name
-            _write_wrapper(workspace, wrapper, real)
-            env[variable] = f"{wrapper} {flags}".strip()
-    cuda_home = _wrap_nvcc(workspace, wrappers) if workspace.job["cuda_version"] else None
+            _write_wrapper(workspace, wrapper, real, flags)
+            env[variable] = f"{wrapper} {options}".strip()
+    if cuda_home:
+        _wrap_nvcc(workspace, wrappers, cuda_home, flags)
     # A path that is the same for every Python, so that headers found there give the same objects.
     (root / "site").symlink_to(workspace.site.relative_to(root))
     python_flags = shlex.split(sysconfig.get_config_var("CFLAGS") or "")
@@ -47,7 +52,7 @@ def wrap_compilers(workspace: Workspace) -> None:
         "ccache": _working_ccache(workspace, search) if workspace.job["compiler"]["cache"] else None,
         "moves": [
             (str(workspace.site), f"{root}/site"),
-            *([(f"{root}/cuda", cuda_home)] if cuda_home else []),
+            *([(f"{root}/cuda", str(cuda_home))] if cuda_home else []),
         ],
         "python_includes": [
             sysconfig.get_path("include"),
@@ -86,8 +91,7 @@ def _drop_conda_flags(env: dict[str, str]) -> None:
         env.setdefault("LDCXXSHARED", f"{env['CXX']} -pthread -shared")
 
 
-def _wrap_nvcc(workspace: Workspace, wrappers: Path) -> str | None:
-    """Build scripts call $CUDA_HOME/bin/nvcc, so CUDA_HOME becomes a folder of links with the wrapper in it."""
+def _find_toolkit(workspace: Workspace) -> Path:
     env, wanted = workspace.env, workspace.job["cuda_version"]
     on_path = shutil.which("nvcc", path=env["PATH"])
     homes = [
@@ -106,25 +110,48 @@ def _wrap_nvcc(workspace: Workspace, wrappers: Path) -> str | None:
             f"The cell is for CUDA {wanted}, but the image has {' and '.join(releases) or 'no nvcc'}.\n"
             "Correct build.image, or set CUDA_HOME in build.env."
         )
-    home, mirror = releases[wanted], workspace.root / "cuda"
+    return releases[wanted]
+
+
+def _borrow_from_nvidia_wheels(workspace: Workspace, home: Path) -> list[str]:
+    """Offers the headers and libraries that the image lacks and the environment has. Returns the compilers' flags."""
+    borrowed, system = workspace.root / "borrowed", f"{platform.machine()}-linux-gnu"
+    own = {
+        "include": (home / "include", "/usr/local/include", "/usr/include", f"/usr/include/{system}"),
+        "lib": (home / "lib64", "/usr/local/lib", "/usr/lib64", f"/usr/lib/{system}"),
+    }
+    for kind, folders in own.items():
+        for path in sorted(workspace.site.glob(f"nvidia/*/{kind}/*")):
+            # The wheels hold libcurand.so.10, but -lcurand looks for libcurand.so.
+            link = borrowed / kind / re.sub(r"\.so\..*", ".so", path.name)
+            if _BORROWED.match(link.name) and not any(Path(f, link.name).exists() for f in (*folders, link.parent)):
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(path)
+    if (borrowed / "lib").exists():
+        workspace.env["LIBRARY_PATH"] = ":".join(filter(None, [workspace.env.get("LIBRARY_PATH"), f"{borrowed}/lib"]))
+    return [f"-I{borrowed}/include"] if (borrowed / "include").exists() else []
+
+
+def _wrap_nvcc(workspace: Workspace, wrappers: Path, home: Path, flags: list[str]) -> None:
+    """Build scripts call $CUDA_HOME/bin/nvcc, so CUDA_HOME becomes a folder of links with the wrapper in it."""
+    env, mirror = workspace.env, workspace.root / "cuda"
     (mirror / "bin").mkdir(parents=True)
     for path in [*home.iterdir(), *(home / "bin").iterdir()]:
         if path.relative_to(home).as_posix() not in ("bin", "bin/nvcc"):
             (mirror / path.relative_to(home)).symlink_to(path)
     for wrapper in (mirror / "bin/nvcc", wrappers / "nvcc"):
-        _write_wrapper(workspace, wrapper, str(home / "bin/nvcc"))
+        _write_wrapper(workspace, wrapper, str(home / "bin/nvcc"), flags)
     env.update(CUDA_HOME=str(mirror), CUDA_PATH=str(mirror), CUDACXX=str(mirror / "bin/nvcc"))
     # Without this, nvcc writes its process id into objects. The variable also reaches an unwrapped nvcc.
     env["NVCC_APPEND_FLAGS"] = f"{env.get('NVCC_APPEND_FLAGS', '')} --objdir-as-tempdir".strip()
-    return str(home)
 
 
-def _write_wrapper(workspace: Workspace, path: Path, real: str) -> None:
+def _write_wrapper(workspace: Workspace, path: Path, real: str, flags: list[str]) -> None:
     tools = workspace.root / "tools"
     command = [sys.executable, "-I", "-S", f"{tools}/inside/compiler.py", f"{tools}/compiler.json", real]
     path.parent.mkdir(exist_ok=True)
     nested = f'[ -z "$WHEELGRID_IN_COMPILER" ] || exec {shlex.quote(real)} "$@"'
-    path.write_text(f'#!/bin/sh\n{nested}\nexec {shlex.join(command)} "$@"\n')
+    path.write_text(f'#!/bin/sh\n{nested}\nexec {shlex.join(command)} "$@" {shlex.join(flags)}\n')
     path.chmod(0o755)
 
 
