@@ -1,0 +1,5 @@
+import plain
+
+
+def test_twice():
+    assert plain.twice(21) == 42
