@@ -11,6 +11,7 @@ def install(session: nox.Session, *pins: str) -> None:
     for name in pins:
         session.install("--quiet", "--no-deps", "--require-hashes", "-r", f"requirements/{name}.txt")
     session.install("--quiet", "--no-deps", "--no-build-isolation", "-e", ".")
+    session.run("python", "-m", "compileall", "-q", "src", log=False)
 
 
 @nox.session(default=False, reuse_venv=True)
@@ -40,6 +41,7 @@ def arm(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """wheelgrid against cibuildwheel; see benchmarks/matrix.py --help."""
     install(session, "run", "bench")
+    session.run("python", "benchmarks/scaling.py")
     session.run("python", "benchmarks/matrix.py", *session.posargs)
 
 

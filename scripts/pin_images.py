@@ -24,7 +24,7 @@ PYTHONS = ("3.10", "3.11", "3.12", "3.13")
 PLATFORMS = {"x86_64": ("linux-64", "amd64"), "aarch64": ("linux-aarch64", "arm64")}
 DEBIAN = "g++,git,make,patchelf,ccache,ca-certificates,libgomp1,libgfortran5,pkg-config"
 COMPILER = ("cuda-nvcc-impl", "cuda-cudart-dev", "cuda-cuobjdump", "cuda-driver-dev")
-LIBRARIES = ("libcublas-dev", "libcusparse-dev", "libcusolver-dev", "libcudnn-dev")
+LIBRARIES = ("libcublas-dev", "libcusparse-dev", "libcusolver-dev", "libcudnn-dev", "libcufft-dev", "libcurand-dev")
 
 
 def write(path: Path, lines: Iterable[str]) -> None:
@@ -79,7 +79,7 @@ def main(machine: Machine) -> None:
     for cuda in ("cu130", "cu132"):
         version = f"=={cuda_version(cuda)}.*"
         compiler = pypi(machine, f"cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]{version}")
-        libraries = pypi(machine, f"cuda-toolkit[cublas,cusparse,cusolver]{version}", "nvidia-cudnn-cu13")
+        libraries = pypi(machine, f"cuda-toolkit[cublas,cusparse,cusolver,cufft,curand]{version}", "nvidia-cudnn-cu13")
         write(pins / "aarch64" / f"{cuda}.txt", compiler)
         write(pins / "aarch64" / f"{cuda}-libraries.txt", libraries - compiler)
     write(pins / "x86_64" / "ccache.txt", conda("x86_64", "ccache", glibc="2.17"))

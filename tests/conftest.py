@@ -37,19 +37,11 @@ def pytest_configure(config):
         trim(HOME / "cache", 12 << 30)
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if "engine" in item.fixturenames:
-            item.add_marker(pytest.mark.docker)
-
-
 def pytest_terminal_summary(terminalreporter):
     left_out = [report for report in terminalreporter.stats.get("skipped", ()) if NO_ENGINE in str(report.longrepr)]
     if left_out:
-        advice = 'Start one with: eval "$(scripts/docker-engine start)"'
-        terminalreporter.write_line(
-            f"Left out {len(left_out)} Docker tests: there is {NO_ENGINE}. {advice}", yellow=True
-        )
+        advice = 'To start one: eval "$(scripts/docker-engine start)"'
+        terminalreporter.write_line(f"Left out {len(left_out)} Docker tests: {NO_ENGINE}. {advice}", yellow=True)
 
 
 @pytest.fixture(scope="session")

@@ -18,7 +18,7 @@ from wheelgrid.records import BuiltWheel, Cell, CellRecord, Pin, Plan, Span, Ste
 from wheelgrid.run import Run
 from wheelgrid.runfolder import PATCH, RunFolder
 from wheelgrid.steplog import StepLog
-from wheelgrid.test.step import test_wheel
+from wheelgrid.test.step import FIND_A_GPU, test_wheel
 
 StepWork = Callable[[CellRecord, StepLog], CellRecord]
 
@@ -124,7 +124,7 @@ def _with_retries(run: Run, record: CellRecord, work: StepWork, log: StepLog) ->
 
 def _may_pass(record: CellRecord) -> bool:
     """A host does not grow a GPU within a second."""
-    return "on a GPU host" not in (record.cause or "")
+    return FIND_A_GPU not in (record.cause or "")
 
 
 def _pin(run: Run, record: CellRecord) -> Pin | None:

@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 import nox
@@ -43,19 +44,22 @@ def register(matrix_file: str | os.PathLike[str] | None = None) -> None:
         raise SystemExit(error.exit_code) from None
     _share_run_folder(checkout)
     sessions = _Sessions(checkout, path)
-    parameters = [
-        nox.param(cell_id, id=cell_id, tags=[*values.values(), cell_id.split("-")[1]])
-        for cell_id, values in cells.items()
-    ]
+
+    def parameters(name: str) -> list[nox.param]:
+        tagged = _answers_to_tags(name)
+        return [
+            nox.param(cell_id, id=cell_id, tags=[*values.values(), cell_id.split("-")[1]] if tagged else [])
+            for cell_id, values in cells.items()
+        ]
 
     @nox.session(venv_backend="none")
-    @nox.parametrize("cell", parameters)
+    @nox.parametrize("cell", parameters("build_ops"))
     def build_ops(session: nox.Session, cell: str) -> None:
         """Build, audit and test one cell; never uploads."""
         sessions.run_cell(session, cell, build=True)
 
     @nox.session(venv_backend="none", default=False)
-    @nox.parametrize("cell", parameters)
+    @nox.parametrize("cell", parameters("test_ops"))
     def test_ops(session: nox.Session, cell: str) -> None:
         """Test one cell's wheel from the latest run."""
         sessions.run_cell(session, cell, build=False)
@@ -79,6 +83,14 @@ def register(matrix_file: str | os.PathLike[str] | None = None) -> None:
     def repro(session: nox.Session) -> None:
         """Replay a cell: -- RUN/cells/ID/cell.json"""
         sessions.run_command(session, ["repro"])
+
+
+def _answers_to_tags(name: str) -> bool:
+    """nox ignores -s once -t is given, so `-s build_ops -t cu130` would select test_ops too."""
+    words = list(takewhile(lambda word: word != "--", sys.argv))
+    if not any(word.startswith(("-t", "--tag")) for word in words):
+        return True
+    return name in ([n for n in ("build_ops", "test_ops") if any(word.endswith(n) for word in words)] or ["build_ops"])
 
 
 def _share_run_folder(checkout: Path) -> None:

@@ -2,9 +2,10 @@
 
 import base64
 import json
+import ssl
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urlsplit
 
 from packaging.utils import canonicalize_name
 from support.wheels import sha256
@@ -13,8 +14,8 @@ from support.wheels import sha256
 class IndexServer:
     """Pages lie at FOLDER/NAME/, or at FOLDER/ in the flat style; wheels at FOLDER/FILE."""
 
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, tls=None):
+        self.folder, self._tls = folder, tls
         self.style = "html"  # or "json", or "flat"
         self.hashes = True
         self.wrong_hashes = {}
@@ -31,7 +32,11 @@ class IndexServer:
     def __enter__(self):
         handler = type("Handler", (_Handler,), {"index": self})
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
-        self.url = f"http://127.0.0.1:{self._server.server_port}/"
+        if self._tls:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(*self._tls)
+            self._server.socket = context.wrap_socket(self._server.socket, server_side=True)
+        self.url = f"{'https' if self._tls else 'http'}://127.0.0.1:{self._server.server_port}/"
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
         return self
 
@@ -71,7 +76,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         index = self.index
         index.requests.append((self.path, self.headers.get("Range")))
-        path = index.folder / unquote(self.path).strip("/")
+        path = index.folder / unquote(urlsplit(self.path).path).strip("/")
         if index.status:
             return self._send(index.status)
         if index.login and self.headers.get("Authorization") != f"Basic {base64.b64encode(index.login).decode()}":
@@ -88,6 +93,9 @@ class _Handler(BaseHTTPRequestHandler):
         kind, page = index.page(wheels, prefix)
         return self._send(200, page.encode(), {"Content-Type": kind})
 
+    def do_HEAD(self):
+        self.do_GET()
+
     def _send_wheel(self, path):
         data, headers, status = path.read_bytes(), {"ETag": f'"{sha256(path)[:20]}"'}, 200
         if wanted := self.headers.get("Range"):
@@ -103,6 +111,7 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {**(headers or {}), "Content-Length": str(len(body))}.items():
             self.send_header(name, value)
         self.end_headers()
+        limit = 0 if self.command == "HEAD" else limit
         try:
             self.wfile.write(body[:limit])
             self.index.bytes_sent += len(body[:limit])

@@ -159,6 +159,6 @@ def finish(process, code=0, typed=""):
     assert "Traceback (most recent call last)" not in err, result.text
     if code is not None and result.code != code:
         logs = result.folder.glob("cells/*/*.log") if result.folder else ()
-        tails = "".join(f"\n--- {log}\n{log.read_text()[-3000:]}" for log in logs)
+        tails = "".join(f"\n--- {log}\n{log.read_text()[-1500:]}" for log in logs)
         raise AssertionError(f"exit {result.code}, not {code}\n{result.text}{tails}")
     return result

@@ -47,7 +47,7 @@ class Build(Stage):
     command: str | None = Field(None, description="A shell command that leaves one wheel in {out}.")
     config_settings: dict[str, str] = Field({}, description="Settings for the PEP 517 backend.")
     system_packages: Strings = Field((), description="Debian packages to add to the default image.")
-    cuda_libraries: bool = Field(False, description="Add the whole cuBLAS, cuSPARSE, cuSOLVER and cuDNN.")
+    cuda_libraries: bool = Field(False, description="Add cuBLAS, cuDNN and the like, not just headers.")
     host_fallback: bool = Field(False, description="A local run with no Docker engine may use the host.")
 
 

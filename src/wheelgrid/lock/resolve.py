@@ -101,6 +101,9 @@ def _run_uv(machine: Machine, request: Request, scratch: Path) -> str:
     machine.check_stop()
     if result.returncode:
         cause = explain_text(machine.redact(result.stderr), result.returncode)
+        if cause.text.startswith("no network"):
+            # The usual advice is about containers, and this ran on the host.
+            raise InfrastructureError(cause.text.splitlines()[0], "Check this host's network and proxy.")
         raise (InfrastructureError if cause.infrastructure else CellError)(cause.text)
     return result.stdout
 

@@ -13,6 +13,8 @@ from wheelgrid.test.outcomes import count, junit_xml
 from wheelgrid.test.suite import SuiteRun, run_suite
 from wheelgrid.workplace import open_workplace
 
+FIND_A_GPU = "Run `wheelgrid test` on a GPU host."
+
 
 def test_wheel(run: Run, cell: Cell, record: CellRecord, framework: Pin | None, log: StepLog) -> CellRecord:
     suites, folder = cell.settings.test.suites, run.folder.cell_folder(cell.id)
@@ -38,7 +40,7 @@ def test_wheel(run: Run, cell: Cell, record: CellRecord, framework: Pin | None, 
                 elif suite.optional and run.plan.event != "push":
                     runs[name] = SuiteRun(SuiteResult(status="not run", reason=lack))
                 else:
-                    raise InfrastructureError(f"The suite {name} {lack}.", "Run `wheelgrid test` on a GPU host.")
+                    raise InfrastructureError(f"The suite {name} {lack}.", FIND_A_GPU)
             except CellError as error:
                 runs[name] = SuiteRun(SuiteResult(status="failed", reason=str(error)))
             except InfrastructureError as error:
@@ -85,4 +87,4 @@ def _verdict(run: Run, cell: Cell, runs: dict[str, SuiteRun]) -> tuple[Status, s
     reasons = "; ".join(f"{name}: {ran.result.reason}" for name, ran in runs.items())
     if cell.suites_left_out.keys() >= runs.keys():
         return "untested", reasons
-    return "error", f"No suite could run ({reasons.splitlines()[0]}).\nRun `wheelgrid test` on a GPU host."
+    return "error", f"No suite could run ({reasons.splitlines()[0]}).\n{FIND_A_GPU}"

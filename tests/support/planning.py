@@ -1,0 +1,20 @@
+"""Planning from a matrix's text, with no git and no process."""
+
+import textwrap
+
+from wheelgrid.config.matrix import read_matrix
+from wheelgrid.event import Event
+from wheelgrid.plan.step import make_plan
+from wheelgrid.records import Source
+from wheelgrid.source.state import Changes, Snapshot
+
+FILES = ("setup.py", "docs/index.md", "src/a.cu", "tests/test_a.py", "tests/multi/test_b.py", "skip.txt")
+ONE_CELL = '[matrix]\ncuda = ["cu130"]\npython = ["3.12"]\n'
+NO_BASE = Changes(doubt="no base")
+
+
+def plan_of(folder, text, event="local", globs=(), changes=NO_BASE, branch="main"):
+    path = folder / "wheelgrid.toml"
+    path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).encode())
+    snapshot = Snapshot(Source(commit="a" * 40, commit_time=0, branch=branch), b"", FILES)
+    return make_plan(read_matrix(path), "wheelgrid.toml", Event(event), snapshot, changes, globs)
