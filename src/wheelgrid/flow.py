@@ -152,7 +152,8 @@ def _carry_out(
         return Outcome(planned, [])
     if options is None:
         mark_latest(planned)
-    runtime = choose_runtime(request.runtime, plan, machine)
+    # Whether the driver has an engine says nothing about a cluster's nodes.
+    runtime = choose_runtime(request.runtime or ("docker" if request.executor == "ray" else None), plan, machine)
     executor = _executor(planned, runtime)
     cells = {cell.id: cell for cell in plan.cells if cell.id in planned.selected}
     reasons = {cell_id: reason for cell_id, cell in cells.items() if (reason := executor.why_not(cell))}
