@@ -33,18 +33,19 @@ def test_cuda_libraries_can_be_included_and_linked(docker_project):
 
 
 def test_what_the_toolkit_lacks_comes_from_nvidias_wheels(cuda_project, index, tmp_path):
-    stand_in = tmp_path / "libcurand.so.10"
+    # Under names that no toolkit has, since the host may have a whole one.
+    stand_in = tmp_path / "libcurand_fake.so.10"
     compiler = ["gcc", "-shared", "-xc", "-", f"-Wl,-soname,{stand_in.name}", "-o", stand_in]
     subprocess.run(compiler, input=b"int curandSeed(void) { return 4; }", check=True)
     files = {
         f"nvidia/cu13/lib/{stand_in.name}": stand_in.read_bytes(),
-        "nvidia/cu13/include/curand.h": "int curandSeed(void);\n",
-        "nvidia/cu13/include/cudnn.h": "#error the toolkit has its own\n",
+        "nvidia/cu13/include/curand_fake.h": "int curandSeed(void);\n",
+        "nvidia/cu13/include/cuda_runtime.h": "#error the toolkit has its own\n",
     }
     make_framework(index.folder, "2.0", files=files)
-    cuda_project.edit("csrc/kernel.cu", "#ifndef FILL", "#include <cudnn.h>\n#include <curand.h>\n#ifndef FILL")
+    cuda_project.edit("csrc/kernel.cu", "#ifndef FILL", "#include <curand_fake.h>\n#ifndef FILL")
     cuda_project.edit(
-        "csrc/core.c", "int answer", "#include <curand.h>\nint seed() { return curandSeed(); }\nint answer"
+        "csrc/core.c", "int answer", "#include <curand_fake.h>\nint seed() { return curandSeed(); }\nint answer"
     )
-    cuda_project.edit("setup.py", '"-lcudart_static"', '"-lcurand", "-lcudart_static"').commit()
+    cuda_project.edit("setup.py", '"-lcudart_static"', '"-lcurand_fake", "-lcudart_static"').commit()
     assert stand_in.name in linked_by(cuda_project.wheelgrid("build").wheel())
