@@ -9,8 +9,8 @@ wheelgrid.nox.register("matrices/ops.toml")
 
 def install(session: nox.Session, *pins: str) -> None:
     for name in pins:
-        session.install("--quiet", "--no-deps", "--require-hashes", "-r", f"requirements/{name}.txt")
-    session.install("--quiet", "--no-deps", "--no-build-isolation", "-e", ".")
+        session.install("--no-deps", "--require-hashes", "-r", f"requirements/{name}.txt")
+    session.install("--no-deps", "--no-build-isolation", "-e", ".")
     session.run("python", "-m", "compileall", "-q", "src", log=False)
 
 

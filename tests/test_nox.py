@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +21,7 @@ def nox(project, tmp_path):
         command = [sys.executable, "-m", "nox", *arguments, "--", "--runtime", "host", *then]
         result = subprocess.run(command, cwd=project.root, env=project.environment(env), capture_output=True, text=True)
         assert "Traceback" not in result.stderr + result.stdout
+        assert not re.search(r"(?m)^(?!nox )[\w.]+ > ", result.stderr), "a library's log is showing"
         assert result.returncode == code, result.stdout + result.stderr
         return result.stdout + result.stderr
 

@@ -6,6 +6,7 @@ import sys
 import uuid
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from contextlib import chdir
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -182,7 +183,7 @@ class _Sessions:
         if own_folder and environ["WHEELGRID_RUN"] == environ.get(_FRESH_RUN):
             del environ["WHEELGRID_RUN"]
         # Paths after -- were typed where nox was started.
-        with session.chdir(session.invoked_from):
+        with chdir(session.invoked_from):
             source = ["--source", str(self._checkout), "--matrix", str(self._matrix_file)]
             arguments = parse(make_parser(), [*words, *source, *session.posargs, *fixed])
             replay = f"{environ.get('WHEELGRID_NOX', 'nox')} -s repro --"

@@ -168,4 +168,5 @@ def _only_wheel(out: Path) -> Path:
 
 def _read_compiles(path: Path) -> list[tuple[str, bool]]:
     entries = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
-    return [(entry["source"], entry["cached"]) for entry in entries]
+    # CMake's probes of the compiler are not the package's files.
+    return [(entry["source"], entry["cached"]) for entry in entries if "/Modules/CMake" not in entry["source"]]

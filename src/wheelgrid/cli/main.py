@@ -3,6 +3,7 @@
 
 import argparse
 import importlib
+import logging
 import os
 import signal
 import sys
@@ -64,7 +65,7 @@ def carry_out(
 ) -> int:
     from wheelgrid.cli.screen import Screen
 
-    with Screen(environ, arguments.json, replay_command) as screen, _stopping_on_signals() as stop:
+    with Screen(environ, arguments.json, replay_command) as screen, _stopping_on_signals() as stop, _no_logging():
         try:
             return command(arguments, _request(arguments, environ, screen, stop), screen)
         except BrokenPipeError:
@@ -97,6 +98,16 @@ def _request(
         reuse=not given.get("no_cache"),
         **{name: given[name] for name in same_name if name in given},
     )
+
+
+@contextmanager
+def _no_logging() -> Iterator[None]:
+    """nox shows every library's debug log, and a storage client's holds keys."""
+    logging.disable()
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 @contextmanager

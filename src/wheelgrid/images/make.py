@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from wheelgrid.errors import CellError, InfrastructureError, WheelgridError
-from wheelgrid.images.recipe import DEBIAN_SUITE, DEFAULT_BASE, DEFAULT_PREFIX, reference_to
+from wheelgrid.images.recipe import DEBIAN_SUITE, DEFAULT_BASE, DEFAULT_PREFIX, own_base_tag, reference_to
 from wheelgrid.images.toolchains import install_toolchain
 from wheelgrid.machine import Machine
 from wheelgrid.progress import Notice
@@ -83,7 +83,7 @@ def _follow(machine: Machine, lines: Any) -> None:
 def _base_image(client: Any, machine: Machine, recipe: Recipe) -> str:
     """Every Debian package is pinned, so either way of getting the base ends with the same ones."""
     base = machine.runner.base_image or recipe.base
-    own_tag = f"wheelgrid-base:{DEBIAN_SUITE}-{recipe.arch}"
+    own_tag = own_base_tag(recipe.arch)
     if base == DEFAULT_BASE and find_image(client, own_tag):
         return own_tag
     architecture = PLATFORMS[recipe.arch].removeprefix("linux/")

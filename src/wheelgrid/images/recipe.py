@@ -56,5 +56,10 @@ def default_recipe(arch: str, cuda: str, system_packages: tuple[str, ...] = (), 
     )
 
 
+def own_base_tag(arch: str) -> str:
+    """The base that mmdebstrap makes where no registry answers."""
+    return f"wheelgrid-base:{DEBIAN_SUITE}-{arch}"
+
+
 def reference_to(recipe: Recipe) -> str:
     return DEFAULT_PREFIX + sha256_of_value(recipe.model_dump())

@@ -8,7 +8,7 @@ from typing import Any
 
 from wheelgrid.axes import cuda_version
 from wheelgrid.gpus import Gpu
-from wheelgrid.images.recipe import DEBIAN_SUITE, DEFAULT_BASE
+from wheelgrid.images.recipe import DEFAULT_BASE, own_base_tag
 from wheelgrid.machine import Machine, has_emulator, host_arch
 from wheelgrid.records import Cell
 from wheelgrid.runtime.engine import find_image
@@ -107,7 +107,7 @@ def check_base_image(machine: Machine, client: Any, cells: Sequence[Cell]) -> It
     arches = {cell.arch for cell in cells if not cell.settings.build.image} if cells else {host_arch()}
     if machine.runner.base_image or not arches:
         return
-    bases = ((f"wheelgrid-base:{DEBIAN_SUITE}-{arch}", DEFAULT_BASE * (arch == host_arch())) for arch in arches)
+    bases = ((own_base_tag(arch), DEFAULT_BASE * (arch == host_arch())) for arch in arches)
     if all(any(name and find_image(client, name) for name in names) for names in bases):
         yield Check("mmdebstrap", "ok", "not needed, since the engine has the default images' base")
     elif _has_program(machine, "mmdebstrap"):

@@ -37,7 +37,8 @@ def check_indexes(machine: Machine, cells: Sequence[Cell], checkout: Path) -> li
         for address in cell.settings.package.indexes:
             questions[address] = partial(_ask_further_index, network, as_url(address, checkout))
     for_frameworks = (partial(_ask_for_framework, network, *asked, group) for asked, group in askers.items())
-    return machine.in_parallel(_answer, [*questions.values(), *for_frameworks])
+    every: list[Callable[[], str]] = [*questions.values(), *for_frameworks]
+    return machine.in_parallel(_answer, every)
 
 
 def _answer(question: Callable[[], str]) -> Check:

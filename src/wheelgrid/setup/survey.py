@@ -144,7 +144,11 @@ def _imports_of_tests(tree: Tree, tests: Sequence[str]) -> set[str]:
     folders = {p.as_posix() for name in tests for p in Path(name).parents if {"test", "tests"} & set(p.parts)}
     helpers = [n for n in tree.files if n.endswith(".py") and folder_of(n) in folders and not _TEST_FILE.fullmatch(n)]
     own = {part for name in tree.files if name.endswith(".py") for part in Path(name).with_suffix("").parts}
-    imported = imported_by(map(tree.text, [*tests, *helpers]))
+    texts = [tree.text(path) for path in (*tests, *helpers)]
+    imported = imported_by(texts)
+    # PyTorch's test helpers import these without requiring them.
+    if any("torch.testing._internal" in text for text in texts):
+        imported |= {"expecttest", "numpy"}
     return imported - (own - DISTRIBUTIONS.keys()) - sys.stdlib_module_names
 
 
