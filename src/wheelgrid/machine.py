@@ -75,8 +75,12 @@ class Machine:
             self.check_stop()
             return work(item)
 
-        with ThreadPoolExecutor(8) as pool:
+        pool = ThreadPoolExecutor(8)
+        try:
             return list(pool.map(unless_stopped, items))
+        finally:
+            # After an interrupt, a server that never answers is not worth waiting for.
+            pool.shutdown(wait=not self.stop.is_set(), cancel_futures=True)
 
 
 def host_arch() -> str:

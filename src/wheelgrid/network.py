@@ -1,8 +1,11 @@
 """Reading over HTTP, through this machine's proxy, certificates and logins."""
 
+import configparser
+import os
 import re
 import threading
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -43,7 +46,7 @@ class Network:
 
     @classmethod
     def of(cls, runner: Runner, environ: Mapping[str, str], addresses: Iterable[str] = ()) -> "Network":
-        mirror = runner.index or next((environ[name] for name in _INDEX_VARIABLES if environ.get(name)), None)
+        mirror = runner.index or _configured_mirror(environ)
         places = (urlsplit(address).netloc.rpartition("@") for address in (*addresses, mirror or ""))
         return cls(
             runner.proxy_variables() or {name: environ[name] for name in _PROXY_VARIABLES if name in environ},
@@ -108,6 +111,19 @@ class Network:
                 self._sessions.current.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))
         session: requests.Session = self._sessions.current
         return session
+
+
+def _configured_mirror(environ: Mapping[str, str]) -> str | None:
+    """The index that uv's or pip's variables name, or else pip's configuration files."""
+    if named := next((environ[name] for name in _INDEX_VARIABLES if environ.get(name)), None):
+        return named
+    home = environ.get("HOME", "")
+    user = environ.get("XDG_CONFIG_HOME") or f"{home}/.config"
+    files = ["/etc/pip.conf", f"{home}/.pip/pip.conf", f"{user}/pip/pip.conf", environ.get("PIP_CONFIG_FILE", "")]
+    settings = configparser.RawConfigParser()
+    with suppress(configparser.Error, UnicodeDecodeError):
+        settings.read([] if files[-1] == os.devnull else files, "utf-8-sig")
+    return settings.get("global", "index-url", fallback=None)
 
 
 def _root_cause(error: BaseException) -> str:

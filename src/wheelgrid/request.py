@@ -128,6 +128,8 @@ def plan_run(request: Request) -> Planned:
     event = detect_event(request.environ, request.event, request.ref)
     checkout = find_checkout(request.source)
     folder = request.named_folder() or new_run_folder(request.environ, checkout)
+    if request.source and request.source.resolve() != checkout:
+        request.emit(Notice(f"{request.source} is only a folder of {checkout}, where paths start.", warning=True))
     request.read_runner()
     folder.merge(request.merge_from)
     given = request.path(request.matrix, "WHEELGRID_MATRIX")

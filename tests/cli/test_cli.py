@@ -2,6 +2,8 @@ import json
 import os
 import pty
 import shlex
+import signal
+import socket
 import subprocess
 import sys
 
@@ -60,6 +62,21 @@ def test_the_matrix_is_found_in_the_documented_order(project):
     assert cells() == ["cu130-py312-x86_64"]
     assert cells(env={"WHEELGRID_MATRIX": "cu129.toml"}) == ["cu129-py312-x86_64"]
     assert cells("-m", "cu132.toml", env={"WHEELGRID_MATRIX": "cu129.toml"}) == ["cu132-py312-x86_64"]
+
+
+def test_a_source_that_is_not_a_checkouts_root_is_pointed_out(project):
+    assert f"tests is only a folder of {project.root}" in project.wheelgrid("plan", "--source", "tests").out
+
+
+def test_ctrl_c_does_not_wait_for_an_index_that_never_answers(project):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        project.configure(framework={"index": f"http://127.0.0.1:{silent.getsockname()[1]}/"})
+        process = project.start("run")
+        with silent.accept()[0]:
+            process.send_signal(signal.SIGINT)
+            # Far below the 180 s for which a request waits.
+            assert process.wait(90) == 130
+    assert finish(process, 130).err == "wheelgrid: Interrupted.\n"
 
 
 def on_a_terminal(project, env):

@@ -8,6 +8,9 @@ from support.index_server import IndexServer
 from support.project import CELL, OTHER_PYTHON, PYTHON
 from support.wheels import make_framework, make_wheel, sha256
 
+from wheelgrid.config.runner import Runner
+from wheelgrid.network import Network
+
 ARM_CELL = CELL.replace("x86_64", "aarch64")
 
 
@@ -137,6 +140,18 @@ def test_downloads_go_through_the_runner_files_proxy(project, index):
     project.runner["proxy"] = index.url
     project.configure(framework={"index": "http://nightlies.invalid/"})
     assert locked(project.wheelgrid("lock"))["framework"]["url"].startswith("http://nightlies.invalid/tinyfw-1.0")
+
+
+def test_the_mirror_in_pips_configuration_is_the_default_index(tmp_path):
+    (tmp_path / ".pip").mkdir()
+    (tmp_path / ".pip/pip.conf").write_text("\ufeff[global]\r\nindex-url = https://me:secret@mirror.invalid/simple\r\n")
+    network = Network.of(Runner(), {"HOME": str(tmp_path)})
+    assert network.default_index == "https://mirror.invalid/simple"
+    assert network.with_login("https://mirror.invalid/a.whl") == "https://me:secret@mirror.invalid/a.whl"
+    assert (
+        Network.of(Runner(), {"HOME": str(tmp_path), "PIP_INDEX_URL": "https://b.invalid"}).mirror
+        == "https://b.invalid"
+    )
 
 
 def test_a_private_authority_is_trusted_once_the_runner_file_names_it(project, tmp_path):

@@ -6,7 +6,7 @@ from wheelgrid.report.excerpt import read_excerpt
 
 CAUSE = "csrc/core.c:5:9: error: 'missing' undeclared (first use in this function)"
 AS_LOGGED = (
-    "/work/source/csrc/core.c:5:9: \x1b[31merror:\x1b[m \u2018missing\u2019 undeclared (first use in this function)"
+    "/build/source/csrc/core.c:5:9: \x1b[31merror:\x1b[m \u2018missing\u2019 undeclared (first use in this function)"
 )
 
 
@@ -19,7 +19,7 @@ def test_the_cause_is_found_deep_in_a_huge_log_that_is_not_utf8(tmp_path):
     excerpt = read_excerpt(log, CAUSE)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert excerpt.line.startswith("/work/source/csrc/core.c:5:9: error: \u2018missing")
+    assert excerpt.line.startswith("/build/source/csrc/core.c:5:9: error: \u2018missing")
     assert (excerpt.before[-1], excerpt.after[0]) == ("just before", "just after")
     assert len(excerpt.before + excerpt.after) < 40
     assert peak < len(noise) / 3

@@ -38,7 +38,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         argcomplete.autocomplete(parser)
     arguments = parse(parser, argv)
-    return carry_out(arguments, command_named(arguments.command), dict(os.environ))
+    exit_code = carry_out(arguments, command_named(arguments.command), dict(os.environ))
+    if exit_code == StoppedError.exit_code:
+        # Containers and processes are gone by now; Python would still wait for a thread on a silent socket.
+        os._exit(exit_code)
+    return exit_code
 
 
 def command_named(name: str) -> "Command":
