@@ -195,6 +195,17 @@ def with_version(wheel: Path, version: str) -> Path:
     return target
 
 
+def report(bench: Bench, repeats: int, json_file: Path | None) -> None:
+    """After each repetition, since the whole takes long."""
+    medians = {c: {t: round(statistics.median(bench.seconds[c][t]), 2) for t in TOOLS} for c in CASES}
+    print(f"\nMedians of {repeats}:\n| Case | wheelgrid | plain | tuned | of plain | of tuned |\n{'|---' * 6}|")
+    for case, row in medians.items():
+        ratios = (f"{row['wheelgrid'] / row[tool]:.3f}" for tool in ("plain", "tuned"))
+        print(f"| {' | '.join((case, *(f'{row[tool]:.1f} s' for tool in TOOLS), *ratios))} |", flush=True)
+    if json_file:
+        json_file.write_text(json.dumps(medians, indent=2) + "\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the median seconds here")
@@ -206,15 +217,9 @@ def main() -> None:
         try:
             for number in range(1, arguments.repeats + 1):
                 bench.repetition(number)
+                report(bench, number, arguments.json)
         finally:
             bench.clean_up()
-    medians = {c: {t: round(statistics.median(bench.seconds[c][t]), 2) for t in TOOLS} for c in CASES}
-    print("| Case | wheelgrid | plain | tuned | of plain | of tuned |\n|---|---|---|---|---|---|")
-    for case, row in medians.items():
-        ratios = (f"{row['wheelgrid'] / row[tool]:.3f}" for tool in ("plain", "tuned"))
-        print(f"| {' | '.join((case, *(f'{row[tool]:.1f} s' for tool in TOOLS), *ratios))} |")
-    if arguments.json:
-        arguments.json.write_text(json.dumps(medians, indent=2) + "\n")
 
 
 if __name__ == "__main__":
