@@ -19,9 +19,11 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import uv
+from packaging.utils import canonicalize_name
 
 from wheelgrid.cache.store import OPEN_SCOPE, Cache
 from wheelgrid.config.runner import read_runner
+from wheelgrid.files import sha256_of_file
 from wheelgrid.images.make import default_image
 from wheelgrid.images.recipe import default_recipe
 from wheelgrid.machine import Machine
@@ -86,6 +88,7 @@ class Bench:
             wanted = [f"paddlepaddle=={PADDLE}", "setuptools", "pytest", "virtualenv", "exceptiongroup", "tomli"]
             options = ["--quiet", "--only-binary=:all:", f"--python-version={python}", f"--dest={self.wheels}"]
             subprocess.run([sys.executable, "-m", "pip", "download", *options, *wanted], check=True)
+        self._make_index()
         shutil.copytree(REPOSITORY / "ops", self.checkout / "ops", ignore=shutil.ignore_patterns("build", "__py*"))
         matrix = MATRIX.format(pythons=json.dumps(PYTHONS), wheels=self.wheels, image=IMAGE)
         (self.checkout / "wheelgrid.toml").write_text(matrix)
@@ -98,6 +101,15 @@ class Bench:
         )
         uv_settings = ["-e", "UV_CONFIG_FILE=/state/uv.toml", "-e", "UV_CACHE_DIR=/state/uv"]
         self._run(["docker", "run", "--rm", *self._docker_options(), *uv_settings, IMAGE, "sh", "-ec", warm])
+
+    def _make_index(self) -> None:
+        """cibuildwheel takes its packages from the folder; wheelgrid gets the same files as its default index."""
+        for wheel in self.wheels.glob("*.whl"):
+            page = self.folder / "index" / canonicalize_name(wheel.name.split("-")[0]) / "index.html"
+            page.parent.mkdir(parents=True, exist_ok=True)
+            with page.open("a") as links:
+                links.write(f'<a href="{wheel.as_uri()}#sha256={sha256_of_file(wheel)}">{wheel.name}</a>\n')
+        self.env["UV_DEFAULT_INDEX"] = (self.folder / "index").as_uri()
 
     def _make_image(self) -> None:
         runner = read_runner(Path(named) if (named := os.environ.get("WHEELGRID_RUNNER")) else None)
