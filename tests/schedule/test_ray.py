@@ -184,7 +184,8 @@ def test_a_node_killed_in_a_build_costs_nothing_but_time(project, hosts, extra_n
         pid = hanging_pid(process, pid_file)
     result = finish(process)
     assert result.json["cells"][0]["status"] == "untested"
-    assert "was lost. Trying again on" in result.err
+    # Ray may report the task's death before the node's, so the words before these can differ.
+    assert "Trying again on" in result.err
     assert "raylet" not in result.text
     assert "built on plain" in result.log("build")
     wait_until(lambda: not is_running(pid), 30)
@@ -200,7 +201,7 @@ def test_losing_the_only_fit_node_is_an_error_that_keeps_the_wheel(project, host
         hanging_pid(process, pid_file)
     result = finish(process, 3)
     assert (result.record()["status"], result.record()["step"]) == ("error", "test")
-    assert "was lost. The suite" in result.cause()
+    assert "Ray node" in result.cause()
     assert result.wheel().read_bytes() == wheel.read_bytes()
     assert result.json["cells"][0]["status"] == "error"
 

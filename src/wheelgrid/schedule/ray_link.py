@@ -45,6 +45,8 @@ class Link:
         )
 
     def is_alive(self) -> bool:
+        """Asked after a task has died. A node that is going down may answer for a moment longer than its task."""
+        self._run.machine.stop.wait(2)
         try:
             answer(self._run.machine, self.keeper.ping.remote(), ANSWER_SECONDS)
         except NodeError:
