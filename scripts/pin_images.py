@@ -15,7 +15,7 @@ from wheelgrid.cache.store import OPEN_SCOPE, Cache
 from wheelgrid.config.runner import Runner
 from wheelgrid.images.recipe import DEBIAN_SUITE, DEFAULT_GLIBC
 from wheelgrid.lock.index import Target
-from wheelgrid.lock.resolve import Request, resolve
+from wheelgrid.lock.resolve import Needs, resolve
 from wheelgrid.machine import Machine
 from wheelgrid.network import Network
 
@@ -42,7 +42,7 @@ def conda(arch: str, *specs: str, glibc: str = "2.28") -> set[str]:
 
 
 def pypi(machine: Machine, *requirements: str) -> set[str]:
-    pins = resolve(machine, Request(Target("3.12", "aarch64", DEFAULT_GLIBC), requirements))
+    pins = resolve(machine, Needs(Target("3.12", "aarch64", DEFAULT_GLIBC), requirements))
     return {f"pypi {pin.name} {pin.filename} {pin.sha256}" for pin in pins if pin.name != "cuda-toolkit"}
 
 

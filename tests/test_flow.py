@@ -145,8 +145,11 @@ def test_a_push_is_stopped_before_it_compiles_and_half_a_matrix_is_never_publish
     two_cells.write({"uncommitted/file": ""})
     assert "uncommitted" in stopped_early(4)
     shutil.rmtree(two_cells.root / "uncommitted")
-    assert B in two_cells.wheelgrid("run", *PUSH, "--cell", A, code=4).err
-    two_cells.wheelgrid("run", *PUSH, "--no-test", code=4)
+    half = two_cells.wheelgrid("run", *PUSH, "--cell", A, code=4)
+    assert B in half.err
+    assert half.out.startswith(f"warning: This run alone will publish nothing: it cannot take {B} as far")
+    assert f"cannot take {A}, {B} as far" in two_cells.wheelgrid("run", *PUSH, "--no-test", code=4).out
     assert bucket.writes == []
     two_cells.configure(publish=[{**two_cells.tables["publish"][0], "require": "built"}]).commit()
-    assert two_cells.wheelgrid("run", *PUSH, "--no-test").out.count("Uploaded bos://") == 2
+    whole = two_cells.wheelgrid("run", *PUSH, "--no-test").out
+    assert (whole.count("Uploaded bos://"), "publish nothing" in whole) == (2, False)

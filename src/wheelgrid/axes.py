@@ -37,6 +37,11 @@ def cuda_version(cuda: str) -> str:
     return cuda if cuda == "cpu" else f"{cuda[2:-1]}.{cuda[-1]}"
 
 
+def cuda_major(cuda: str) -> str:
+    """'13' for cu130."""
+    return cuda_version(cuda).partition(".")[0]
+
+
 def read_python(value: object) -> str:
     """'3.12', from 3.12, py312, cp312 or python3.12."""
     match = re.fullmatch(r"(?:cpython|python|py|cp)?[-_ ]?3\.?([0-9]{1,2})", _text(value))

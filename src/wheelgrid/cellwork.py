@@ -7,18 +7,22 @@ from functools import partial
 from pathlib import Path
 
 from wheelgrid.audit.wheel import Expectation, audit_wheel
+from wheelgrid.axes import cuda_major
 from wheelgrid.build.dependencies import resolve_dependencies
 from wheelgrid.build.step import build_wheel
-from wheelgrid.errors import CellError, InfrastructureError, OutOfMemoryError, from_os_error
+from wheelgrid.errors import CellError, InfrastructureError, OutOfMemoryError
 from wheelgrid.files import copy_atomically, remove_tree, sha256_of_file
 from wheelgrid.frameworks import framework_named
 from wheelgrid.lock.framework import download, download_dependency
+from wheelgrid.machine import Machine
+from wheelgrid.packages import find_unpacked
 from wheelgrid.progress import Notice, StepStarted
 from wheelgrid.records import BuiltWheel, Cell, CellRecord, Pin, Plan, Span, Step, TestCounts
+from wheelgrid.retries import with_retries
 from wheelgrid.run import Run
 from wheelgrid.runfolder import PATCH, RunFolder
 from wheelgrid.steplog import StepLog
-from wheelgrid.test.step import FIND_A_GPU, test_wheel
+from wheelgrid.test.step import test_wheel
 
 StepWork = Callable[[CellRecord, StepLog], CellRecord]
 
@@ -45,6 +49,12 @@ def start_record(folder: RunFolder, plan: Plan, cell: Cell, **fields: object) ->
     return record
 
 
+def verdict_on(error: CellError | InfrastructureError, machine: Machine) -> dict[str, str]:
+    """The status and cause of a cell that this error has stopped."""
+    cause = "\n".join(machine.redact(str(error)).splitlines()[:2])
+    return {"status": "failed" if isinstance(error, CellError) else "error", "cause": cause}
+
+
 def build_cell(run: Run, cell: Cell, jobs: int, given: Path | None = None) -> CellRecord:
     """Build and audit. A `given` wheel, built elsewhere, takes the place of the build."""
     locked = run.lock.cells[cell.id]
@@ -63,16 +73,16 @@ def build_cell(run: Run, cell: Cell, jobs: int, given: Path | None = None) -> Ce
 
 
 def test_cell(run: Run, cell: Cell, record: CellRecord) -> CellRecord:
-    record = record.changed(
-        status="pending",
-        cause=None,
-        reason=None,
-        tests=TestCounts(),
-        suites={},
-        suites_not_run=(),
-        timeline=tuple(span for span in record.timeline if span.step != "test"),
+    framework = _pin(run, record)
+    return _do_step(run, before_tests(record), "test", lambda now, log: test_wheel(run, cell, now, framework, log))
+
+
+def before_tests(record: CellRecord) -> CellRecord:
+    """Without what an earlier test step left in it."""
+    timeline = tuple(span for span in record.timeline if span.step != "test")
+    return record.changed(
+        status="pending", cause=None, reason=None, tests=TestCounts(), suites={}, suites_not_run=(), timeline=timeline
     )
-    return _do_step(run, record, "test", lambda record, log: test_wheel(run, cell, record, _pin(run, record), log))
 
 
 def _do_step(run: Run, record: CellRecord, step: Step, work: StepWork) -> CellRecord:
@@ -84,47 +94,16 @@ def _do_step(run: Run, record: CellRecord, step: Step, work: StepWork) -> CellRe
     run.folder.write_record(record)
     log = StepLog(run.folder.cell_folder(record.id) / f"{step}.log", machine.redact)
     try:
-        record = _with_retries(run, record, work, log)
+        # A build that ran out of memory has had its own second try, with fewer jobs.
+        record = with_retries(machine, record.id, log, partial(work, record, log), final=(OutOfMemoryError,))
     except (CellError, InfrastructureError) as error:
         machine.check_stop()
-        lines = machine.redact(str(error)).splitlines()
-        record = record.changed(
-            status="failed" if isinstance(error, CellError) else "error", cause="\n".join(lines[:2])
-        )
+        record = record.changed(**verdict_on(error, machine))
         log.say(f"==== {record.status}: {error}")
     span = Span(step=step, started=started, seconds=round(time.monotonic() - clock, 3))
     record = record.changed(timeline=(*record.timeline, span))
     run.folder.write_record(record)
     return record
-
-
-def _with_retries(run: Run, record: CellRecord, work: StepWork, log: StepLog) -> CellRecord:
-    """Only the machine's faults are tried again; the package's would only fail again, or hide."""
-    for tries_left in range(run.machine.runner.retries, -1, -1):
-        try:
-            try:
-                done = work(record, log)
-            except OSError as error:
-                raise from_os_error(error) from error
-            if done.status != "error" or not tries_left or not _may_pass(done):
-                return done
-            problem = done.cause or ""
-        except OutOfMemoryError:
-            raise
-        except InfrastructureError as error:
-            if not tries_left:
-                raise
-            problem = error.problem
-        run.machine.check_stop()
-        run.machine.emit(Notice(f"Trying again after: {run.machine.redact(problem).splitlines()[0]}", record.id))
-        log.say(f"==== Trying again after: {problem}")
-        run.machine.stop.wait(1)
-    raise AssertionError("unreachable")
-
-
-def _may_pass(record: CellRecord) -> bool:
-    """A host does not grow a GPU within a second."""
-    return FIND_A_GPU not in (record.cause or "")
 
 
 def _pin(run: Run, record: CellRecord) -> Pin | None:
@@ -146,7 +125,7 @@ def _fetch_framework(run: Run, record: CellRecord, log: StepLog) -> CellRecord:
 
 def _build(run: Run, cell: Cell, jobs: int, record: CellRecord, log: StepLog) -> CellRecord:
     built_for = record.framework and record.framework.cuda
-    if record.framework and built_for and cell.cuda != "cpu" and built_for.split(".")[0] != cell.cuda[2:-1]:
+    if record.framework and built_for and cell.cuda != "cpu" and built_for.split(".")[0] != cuda_major(cell.cuda):
         raise CellError(
             f"{record.framework.name} {record.framework.version} was built for CUDA {built_for}, not for {cell.cuda}.",
             "Put {cuda} in framework.index, so that each cell gets its own build.",
@@ -174,6 +153,7 @@ def _audit(run: Run, cell: Cell, record: CellRecord, log: StepLog) -> CellRecord
     wheel, pin = run.folder.wheel_file(record), _pin(run, record)
     framework = download(machine, pin)[1] if pin else None
     dependencies = dict(run.options.dependencies) or resolve_dependencies(run, cell, wheel, framework)
+    unpacked = find_unpacked(machine, cell, pin) if pin else None
     declared = next(iter(dependencies.values()))
     expectation = Expectation(
         gpu_archs=() if cell.cuda == "cpu" else settings.build.gpu_archs,
@@ -181,6 +161,7 @@ def _audit(run: Run, cell: Cell, record: CellRecord, log: StepLog) -> CellRecord
         python=cell.python,
         arch=cell.arch,
         framework=framework,
+        framework_site=unpacked and unpacked / "site",
         dependencies=tuple(machine.in_parallel(partial(download_dependency, machine), declared)),
         library_archs=settings.audit.library_archs,
         waive=settings.audit.waive,

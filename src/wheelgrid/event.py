@@ -61,8 +61,7 @@ def detect_event(environ: Mapping[str, str], asked: EventKind | None = None, ref
     event = min(reported, key=lambda event: event.kind == "push")
     if asked == "push" and event.kind != "push":
         raise PublishRefusedError(
-            f"This run is {event.ci_name}, so it cannot be made a push.",
-            "Publish from a job that a push starts.",
+            f"This run is {event.ci_name}, so it cannot be made a push.", "Publish from a job that a push starts."
         )
     kind = asked or event.kind
     if kind == "push" and ref not in (None, event.ref):

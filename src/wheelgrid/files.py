@@ -78,3 +78,10 @@ def remove_tree(path: Path) -> None:
                     with suppress(OSError):
                         folder.chmod(stat.S_IRWXU)
         shutil.rmtree(path, ignore_errors=True)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        remove_tree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
-from wheelgrid.cellwork import start_record
+from wheelgrid.cellwork import start_record, verdict_on
 from wheelgrid.errors import ConfigError, InfrastructureError, NothingToRunError, worst_exit_code
 from wheelgrid.files import copy_atomically, sha256_of_file
 from wheelgrid.lock.index import Target
-from wheelgrid.lock.step import ANY_GLIBC, make_lock
+from wheelgrid.lock.offers import ANY_GLIBC
+from wheelgrid.lock.step import make_lock
 from wheelgrid.nightly.lastgood import LAST_GOOD, find_last_good, keep_if_green
 from wheelgrid.progress import Notice
 from wheelgrid.records import Cell, CellRecord, Lock
@@ -62,7 +63,11 @@ def lock_run(planned: Planned, runtime: Runtime, needed: Collection[str]) -> Loc
                 raise ConfigError(f"{folder.path} already has another lock than {given}.", "Use a new --run-dir.")
             return lock
         lock = make_lock(planned.plan, needed, planned.checkout, machine, runtime, earlier)
-        copy_atomically(given, folder.lock_file) if given and lock == earlier else lock.write(folder.lock_file)
+        if given and lock == earlier:
+            # Byte for byte, so that its digest in the records stays the same.
+            copy_atomically(given, folder.lock_file)
+        else:
+            lock.write(folder.lock_file)
     for note in lock.notes:
         machine.emit(Notice(note))
     return lock
@@ -105,7 +110,7 @@ def plan_for_wheel(request: Request, wheel: Path) -> Planned:
     if not wheel.is_file():
         raise ConfigError(f"{wheel} does not exist.", "Check the path.")
     planned = plan_run(request)
-    cells = [planned.plan.cell(cell_id) for cell_id in planned.selected]
+    cells = planned.cells
     fitting = [cell for cell in cells if tags & Target(cell.python, cell.arch, ANY_GLIBC).tag_ranks().keys()]
     fitting = [cell for cell in fitting if cell.cuda in (version.local or "")] or fitting
     if not fitting or len({(cell.cuda, cell.flavor) for cell in fitting}) > 1:
@@ -155,7 +160,7 @@ def _carry_out(
     # Whether the driver has an engine says nothing about a cluster's nodes.
     runtime = choose_runtime(request.runtime or ("docker" if request.executor == "ray" else None), plan, machine)
     executor = _executor(planned, runtime)
-    cells = {cell.id: cell for cell in plan.cells if cell.id in planned.selected}
+    cells = {cell.id: cell for cell in planned.cells}
     reasons = {cell_id: reason for cell_id, cell in cells.items() if (reason := executor.why_not(cell))}
     records = {cell_id: _skip(planned, cells[cell_id], reason) for cell_id, reason in reasons.items()}
     if len(reasons) == len(cells):
@@ -171,7 +176,7 @@ def _carry_out(
             lock = lock_run(planned, runtime, [cell.id for cell in runnable])
         except InfrastructureError as error:
             for cell in (cell for cell in runnable if not folder.record_file(cell.id).exists()):
-                start_record(folder, plan, cell, status="error", step="lock", cause=machine.redact(str(error)))
+                start_record(folder, plan, cell, step="lock", **verdict_on(error, machine))
             folder.summarize(plan)
             raise
         known = {cell.id: folder.read_record(cell.id) for cell in runnable}

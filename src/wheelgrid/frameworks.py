@@ -98,6 +98,10 @@ def read_specifier(text: str) -> SpecifierSet:
     return SpecifierSet(f"=={text}" if text[:1].isdigit() else text)
 
 
+def is_exact(specifier: SpecifierSet) -> bool:
+    return any(clause.operator in ("==", "===") and "*" not in clause.version for clause in specifier)
+
+
 def _identity(pin: Pin, commit: str | None, cuda: str | None) -> FrameworkIdentity:
     built_for = cuda if cuda and cuda[0].isdigit() else None
     return FrameworkIdentity(name=pin.name, version=pin.version, sha256=pin.sha256, commit=commit, cuda=built_for)

@@ -23,3 +23,8 @@ def matching(globs: Iterable[str], paths: Iterable[str]) -> list[str]:
     """The paths that a glob names, or that lie in a folder that it names."""
     patterns = [_compile(glob) for glob in globs]
     return [path for path in paths if any(pattern.fullmatch(path) for pattern in patterns)]
+
+
+def is_test_file(path: str) -> bool:
+    """By pytest's own rule."""
+    return bool(re.fullmatch(r"test_.*\.py|.*_test\.py", path.rpartition("/")[2]))

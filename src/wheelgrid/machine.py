@@ -42,11 +42,12 @@ class Machine:
     def transfer_environ(self) -> dict[str, str]:
         """The environment for reading and writing buckets, with the runner file's proxy and certificates."""
         names = ("REQUESTS_CA_BUNDLE", "AWS_CA_BUNDLE", "SSL_CERT_FILE") if self.runner.ca_bundle else ()
-        return {
-            **self.environ,
-            **self.runner.proxy_variables(),
-            **dict.fromkeys(names, self.runner.ca_bundle or ""),
-        }
+        return {**self.environ, **self.runner.proxy_variables(), **dict.fromkeys(names, self.runner.ca_bundle or "")}
+
+    @property
+    def search_path(self) -> str:
+        """PATH, and where Debian keeps system tools such as mmdebstrap."""
+        return f"{self.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
 
     @property
     def cores(self) -> int:

@@ -7,9 +7,10 @@ import threading
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from ipaddress import ip_address, ip_network
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 from wheelgrid.config.runner import Runner
 from wheelgrid.errors import CellError, InfrastructureError
@@ -32,6 +33,28 @@ def local_path(url: str) -> Path | None:
 def as_url(address: str, checkout: Path) -> str:
     """A folder or file may be written as a plain path from the checkout's root."""
     return address if re.match(r"(https?|file)://", address) else (checkout / address).resolve().as_uri()
+
+
+def proxies_for(url: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """The proxy that the usual variables name for this address, by scheme; empty if there is none."""
+
+    def variable(name: str) -> str:
+        return environ.get(name) or environ.get(name.upper(), "")
+
+    target = urlsplit(url)
+    proxy = variable(f"{target.scheme}_proxy") or variable("all_proxy")
+    exempt = (entry.strip() for entry in variable("no_proxy").split(","))
+    if not proxy or any(_covers(entry, target) for entry in exempt if entry):
+        return {}
+    return {target.scheme: proxy if "://" in proxy else f"http://{proxy}"}
+
+
+def _covers(entry: str, target: SplitResult) -> bool:
+    """An entry of no_proxy is *, a host with or without its port, a domain, or a network such as 10.0.0.0/8."""
+    with suppress(ValueError):
+        return ip_address(target.hostname or "") in ip_network(entry, strict=False)
+    domain = entry.lstrip("*.").lower()
+    return not domain or any(f".{name}".endswith(f".{domain}") for name in (target.hostname, target.netloc))
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,15 +92,15 @@ class Network:
         """A streamed response, or None where the server says that there is no such thing."""
         import requests
 
-        bypassed = requests.utils.should_bypass_proxies(url, self.proxies.get("no_proxy"))
-        proxies = {name.lower().removesuffix("_proxy"): value for name, value in self.proxies.items()}
+        # Given no proxy, requests would take the process's own.
+        proxies = proxies_for(url, self.proxies) or {"no_proxy": urlsplit(url).hostname or ""}
         try:
             response = self._session().get(
                 self.with_login(url),
                 headers=dict(headers),
                 stream=True,
                 timeout=TIMEOUT_SECONDS,
-                proxies={} if bypassed else proxies,
+                proxies=proxies,
                 verify=self.ca_bundle or True,
             )
         except requests.exceptions.SSLError as error:
@@ -87,8 +110,7 @@ class Network:
             ) from error
         except OSError as error:
             raise InfrastructureError(
-                f"Cannot reach {url}: {_root_cause(error)}.",
-                "Check the address and the proxy, then try again.",
+                f"Cannot reach {url}: {_root_cause(error)}.", "Check the address and the proxy, then try again."
             ) from error
         if response.ok or response.status_code == 416:
             return response

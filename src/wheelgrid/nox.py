@@ -142,7 +142,7 @@ class _Sessions:
         record = self._records.get(cell)
         reason, failed = self._excuses[cell]
         if record:
-            reason, failed = record.reason or "", record.status in ("failed", "error", "pending")
+            reason, failed = record.reason or "", record.went_wrong
         skipped = not failed and (not record or record.status == "skipped")
         write_atomically(_mark("skipped" if skipped else "ran"), "")
         if failed:

@@ -19,6 +19,13 @@ Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 Commit = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{40,64}$")]
 
 
+class Tag(Value):
+    name: str
+    commit: Commit
+    # `git describe` looks only at annotated tags, unless told otherwise.
+    annotated: bool = False
+
+
 class Source(Value):
     """The checkout, as far as a build can see it."""
 
@@ -26,12 +33,15 @@ class Source(Value):
     commit_time: int
     branch: str | None = None
     # Tags in the commit's history, which often decide the version.
-    tags: tuple[str, ...] = ()
+    tags: tuple[Tag, ...] = ()
     shallow: bool = False
+    # Of the other branches, and of the tags outside the history.
     other_branches_sha256: str = ""
     # The commit of each checked-out submodule, by path.
     submodules: dict[str, Commit] = {}
     missing_submodules: tuple[str, ...] = ()
+    # Files of Git LFS that the checkout holds whole.
+    lfs_files: tuple[str, ...] = ()
     patch_sha256: Sha256 | None = None
     # Uncommitted changes, untracked files and moved submodules.
     changed_paths: tuple[str, ...] = ()
@@ -225,6 +235,10 @@ class CellRecord(Document):
     def built(self) -> bool:
         """Whether there is a wheel that passed its audit."""
         return self.wheel is not None and self.audit is not None and not self.audit.errors
+
+    @property
+    def went_wrong(self) -> bool:
+        return self.status in ("failed", "error", "pending")
 
     @property
     def seconds(self) -> float:

@@ -20,10 +20,11 @@ from wheelgrid.machine import Machine
 from wheelgrid.network import Network
 from wheelgrid.plan.step import make_plan, select_cells
 from wheelgrid.progress import Emit, Notice
-from wheelgrid.records import Plan, Source
+from wheelgrid.records import Cell, Plan, Source
 from wheelgrid.runfolder import RunFolder
+from wheelgrid.source.changes import Changes, find_changes
 from wheelgrid.source.git import find_checkout
-from wheelgrid.source.state import Changes, Snapshot, check_head_belongs_to, find_changes, take_snapshot
+from wheelgrid.source.state import Snapshot, check_head_belongs_to, take_snapshot
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,6 +82,12 @@ class Planned:
     event: Event
     machine: Machine
 
+    @property
+    def cells(self) -> list[Cell]:
+        """The selected ones, in the plan's order."""
+        selected = set(self.selected)
+        return [cell for cell in self.plan.cells if cell.id in selected]
+
 
 def new_run_folder(environ: Mapping[str, str], checkout: Path) -> RunFolder:
     name = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:6]}"
@@ -112,11 +119,7 @@ def matrix_name(matrix_file: Path, checkout: Path) -> str:
 
 
 def is_same_source(one: Source, other: Source) -> bool:
-    return (one.commit, one.patch_sha256, one.submodules) == (
-        other.commit,
-        other.patch_sha256,
-        other.submodules,
-    )
+    return (one.commit, one.patch_sha256, one.submodules) == (other.commit, other.patch_sha256, other.submodules)
 
 
 def snapshot_for(request: Request, checkout: Path, folder: RunFolder) -> Snapshot:
@@ -192,12 +195,7 @@ def _check_same_event(request: Request, folder: RunFolder, event: Event) -> None
 
 
 def _join(
-    request: Request,
-    folder: RunFolder,
-    checkout: Path,
-    event: Event,
-    snapshot: Snapshot | None,
-    matrix: Matrix | None,
+    request: Request, folder: RunFolder, checkout: Path, event: Event, snapshot: Snapshot | None, matrix: Matrix | None
 ) -> Planned:
     plan = folder.read_plan()
     fresh = "Use a new --run-dir; add --lock with this one's lock.json to keep its versions."

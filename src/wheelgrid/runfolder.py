@@ -51,8 +51,7 @@ class RunFolder:
     def read_plan(self) -> Plan:
         if not self.plan_file.is_file():
             raise ConfigError(
-                f"{self.path} holds no run.",
-                "Start one with `wheelgrid build`, or name another with --run-dir.",
+                f"{self.path} holds no run.", "Start one with `wheelgrid build`, or name another with --run-dir."
             )
         return Plan.read(self.plan_file)
 

@@ -47,8 +47,7 @@ class Document(Value):
             raise ConfigError(f"{origin} has no format number, so wheelgrid did not write it.", again)
         if version > FORMAT:
             raise ConfigError(
-                f"{origin} has format {version}, and this wheelgrid reads up to {FORMAT}.",
-                "Upgrade wheelgrid.",
+                f"{origin} has format {version}, and this wheelgrid reads up to {FORMAT}.", "Upgrade wheelgrid."
             )
         try:
             return cls.model_validate(data)

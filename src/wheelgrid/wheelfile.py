@@ -3,6 +3,8 @@
 import re
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from email.parser import HeaderParser
 from pathlib import Path
@@ -24,18 +26,29 @@ class Metadata:
     extras: tuple[str, ...] = ()
 
 
+def metadata_bytes(wheel: Path | IO[bytes], filename: str) -> bytes:
+    with _reading(filename), zipfile.ZipFile(wheel) as archive:
+        (member,) = (m for m in archive.infolist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", m.filename))
+        if member.file_size > MAX_METADATA_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_METADATA_BYTES // 1_000_000} MB")
+        return archive.read(member)
+
+
 def read_metadata(wheel: Path | IO[bytes], filename: str) -> Metadata:
-    try:
-        with zipfile.ZipFile(wheel) as archive:
-            (member,) = (name for name in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name))
-            with archive.open(member) as file:
-                headers = HeaderParser().parsestr(file.read(MAX_METADATA_BYTES).decode(errors="replace"))
+    headers = HeaderParser().parsestr(metadata_bytes(wheel, filename).decode(errors="replace"))
+    with _reading(filename):
         return Metadata(
             canonicalize_name(str(headers["Name"] or ""), validate=True),
             str(Version(str(headers["Version"]))),
             tuple(" ".join(str(line).split()) for line in headers.get_all("Requires-Dist", [])),
             tuple(map(str, headers.get_all("Provides-Extra", []))),
         )
+
+
+@contextmanager
+def _reading(filename: str) -> Iterator[None]:
+    try:
+        yield
     except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
         raise CellError(
             f"{filename} is not a whole wheel with one METADATA file ({error}).", "Check where it came from."

@@ -4,35 +4,32 @@ import json
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from wheelgrid.axes import python_tag
 from wheelgrid.cache.store import seal
 from wheelgrid.cache.unpacked import assemble, site_of, unpack
 from wheelgrid.causes import explain
 from wheelgrid.config.settings import Stage
 from wheelgrid.errors import CellError, InfrastructureError, OutOfMemoryError
-from wheelgrid.files import remove_tree
+from wheelgrid.files import remove
 from wheelgrid.frameworks import framework_named
 from wheelgrid.gpus import Gpu
-from wheelgrid.lock.framework import download, download_dependency
+from wheelgrid.lock.framework import download
+from wheelgrid.packages import obtain_unpacked
 from wheelgrid.records import Cell, Environment, Pin
 from wheelgrid.run import Run
 from wheelgrid.runtime.job import Ended, Job, Mount, Site
 from wheelgrid.source.copy import copy_source
 from wheelgrid.steplog import StepLog
 from wheelgrid.wheelfile import top_level_modules
+from wheelgrid.words import counted
 
 # What nearly every build or test imports, besides the framework.
-_COMMON_IMPORTS = (
-    "setuptools.build_meta",
-    "setuptools.command.bdist_wheel",
-    "setuptools.command.build_ext",
-    "pytest",
-)
+_COMMON_IMPORTS = ("setuptools.build_meta", "setuptools.command.bdist_wheel", "setuptools.command.build_ext", "pytest")
 _KEPT_BETWEEN_JOBS = ("source", "coverage")
 
 
@@ -48,7 +45,7 @@ def site_for(run: Run, cell: Cell, stage: Stage, environment: Environment) -> Si
 
 
 @dataclass(frozen=True)
-class Task:
+class Work:
     """What to do in the work folder; `details` go to the task of that name in `wheelgrid.inside`."""
 
     name: str
@@ -79,40 +76,44 @@ class Workplace:
     def root(self) -> str:
         return self.run.runtime.root(self.folder)
 
-    def do(self, task: Task) -> tuple[dict[str, Any], Ended]:
-        """Runs the task in an environment that no earlier job has touched."""
+    def do(self, work: Work) -> tuple[dict[str, Any], Ended]:
+        """Does the work in an environment that no earlier job has touched."""
         run, cell, runner = self.run, self.cell, self.run.machine.runner
         for path in self.folder.iterdir():
             if path.name not in _KEPT_BETWEEN_JOBS:
-                remove_tree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
-        site = site_for(run, cell, task.stage, task.environment)
-        packages = list({pin.name: pin for pin in (*task.more_packages, *task.environment.packages)}.values())
+                remove(path)
+        site = site_for(run, cell, work.stage, work.environment)
+        packages = list({pin.name: pin for pin in (*work.more_packages, *work.environment.packages)}.values())
         pins = [*filter(None, [self.framework]), *packages]
-        entries = self._unpacked(site, packages)
-        if task.wheel:
+        entries = self.unpacked(site, packages)
+        if work.wheel:
             entries.append(self.folder / "wheel")
-            unpack(task.wheel, entries[-1])
+            unpack(work.wheel, entries[-1])
             seal(entries[-1])
-        mounts = [*assemble(entries, self.folder, cell.python), *task.mounts]
+        mounts = [*assemble(entries, self.folder, cell.python), *work.mounts]
         (self.folder / "constraints.txt").write_text("".join(f"{pin.name}=={pin.version}\n" for pin in pins))
-        variables = {**task.variables, **runner.proxy_variables(), **self._certificates()}
-        interactive = run.options.shell == task.name
+        variables = {**work.variables, **runner.proxy_variables(), **self._certificates()}
+        interactive = run.options.shell == work.name
         details = {
             "env": {
                 "WHEELGRID_CELL": cell.id,
-                **self._branch(task.stage),
+                **self._branch(work.stage),
                 **variables,
                 **runner.variables(run.machine.environ),
-                **task.stage.env,
+                **work.stage.env,
             },
-            "before": task.stage.before,
+            "before": work.stage.before,
             "framework": self._describe_framework(),
             "least_glibc_minor": max(map(_least_glibc_minor, packages), default=0),
             "shell": interactive,
-            **task.details,
+            **work.details,
         }
-        job = Job(site, self.folder, tuple(mounts), tuple(task.gpus), task.memory, interactive)
-        return self._run(job, task.name, details)
+        job = Job(site, self.folder, tuple(mounts), tuple(work.gpus), work.memory, interactive)
+        return self._run(job, work.name, details)
+
+    def unpacked(self, site: Site, packages: Sequence[Pin]) -> list[Path]:
+        compile_bytecode = partial(self._compile_bytecode, site)
+        return obtain_unpacked(self.run.machine, self.cell, self.framework, packages, compile_bytecode)
 
     def clean(self, text: str) -> str:
         """Without secrets, and without this work folder's paths, so that it reads the same on every machine."""
@@ -158,50 +159,16 @@ class Workplace:
         wheel = self.framework and download(self.run.machine, self.framework)[1]
         return [name for name in top_level_modules(wheel) if "." not in name] if wheel else []
 
-    def _unpacked(self, site: Site, packages: Sequence[Pin]) -> list[Path]:
-        """Each wheel is unpacked and byte-compiled once, before any code of the package has run."""
-        machine, tag = self.run.machine, f"{python_tag(self.cell.python)}-{self.cell.arch}"
-        pins = {f"{pin.sha256}-{tag}": pin for pin in (*filter(None, [self.framework]), *packages)}
-        found = {key: machine.cache.find("unpacked", key) for key in pins}
-        if all(found.values()):
-            return [entry for entry in found.values() if entry]
-
-        def fetch(key: str) -> Path:
-            pin = pins[key]
-            return download(machine, pin)[1] if pin is self.framework else download_dependency(machine, pin)
-
-        def unpack_one(key: str) -> Path:
-            entry = machine.cache.begin("unpacked", key)
-            unpack(wheels[key], entry)
-            return entry
-
-        missing = sorted(key for key, entry in found.items() if not entry)
-        self.log.say(f"Fetching and unpacking {len(missing)} packages; this happens once for each.")
-        wheels = dict(zip(missing, machine.in_parallel(fetch, missing), strict=True))
-        with ExitStack() as turns:
-            # Always in the same order, so that two cells cannot wait for each other.
-            for key in missing:
-                turn = machine.cache.turn(f"unpacked-{key}")
-                turn.acquire()
-                found[key] = machine.cache.find("unpacked", key)
-                turn.release() if found[key] else turns.callback(turn.release)
-            missing = [key for key in missing if not found[key]]
-            fresh = dict(zip(missing, machine.in_parallel(unpack_one, missing), strict=True))
-            entries = {key: entry or fresh[key] for key, entry in found.items()}
-            if fresh:
-                self._compile_bytecode(site, entries, fresh)
-            for entry in fresh.values():
-                seal(entry)
-        return list(entries.values())
-
-    def _compile_bytecode(self, site: Site, entries: Mapping[str, Path], fresh: Mapping[str, Path]) -> None:
-        machine = self.run.machine
-        mounts = [Mount(path, f"unpacked/{key}", "shared" if key in fresh else "tool") for key, path in entries.items()]
+    def _compile_bytecode(self, site: Site, entries: Sequence[Path], fresh: Mapping[Pin, Path]) -> None:
+        self.log.say(f"Unpacked {counted(len(fresh), 'package')}; this happens once for each.")
+        mounts = [
+            Mount(path, f"unpacked/{path.name}", "shared" if path in fresh.values() else "tool") for path in entries
+        ]
         modules = [*_COMMON_IMPORTS]
-        if self.framework and any(key.startswith(f"{self.framework.sha256}") for key in fresh):
+        if self.framework and self.framework in fresh:
             modules += framework_named(self.framework.name).modules or self._framework_modules()
         details: dict[str, object] = {"env": {}, "framework": None, "least_glibc_minor": 0, "modules": modules}
-        with machine.cache.scratch(plain_path=self.run.runtime.name == "host") as folder:
+        with self.run.machine.cache.scratch(plain_path=self.run.runtime.name == "host") as folder:
             self._run(Job(site, folder, tuple(mounts)), "compile-bytecode", details)
 
     def _run(self, job: Job, task: str, details: Mapping[str, object]) -> tuple[dict[str, Any], Ended]:

@@ -8,6 +8,7 @@ from audit.helpers import PLAIN, codes, only, pack
 from wheelgrid.audit.readers import exports
 from wheelgrid.audit.readers.demangle import demangle
 from wheelgrid.audit.wheel import Expectation, audit_wheel
+from wheelgrid.cache.unpacked import unpack
 from wheelgrid.errors import CellError
 
 FRAMEWORK = """
@@ -141,7 +142,7 @@ def test_dependencies_are_read_only_when_symbols_remain(against, compiler, libfr
 def test_the_cache_reads_a_framework_once_and_heals(compiler, libframe, framework, tmp_path, monkeypatch):
     reads = []
     read = exports._read_exports
-    monkeypatch.setattr(exports, "_read_exports", lambda path: reads.append(path) or read(path))
+    monkeypatch.setattr(exports, "_read_exports", lambda path, site: reads.append(path) or read(path, site))
     wheel = pack(tmp_path, {LIBRARY: compiler.cxx(USES_SCALE, libframe)}, requires=["frame"])
 
     def findings(_=None):
@@ -156,6 +157,14 @@ def test_the_cache_reads_a_framework_once_and_heals(compiler, libframe, framewor
         entry.write_bytes(damaged)
         assert findings() == ()
         assert entry.read_bytes() == sound
+
+
+def test_an_installed_framework_gives_the_same_symbols_without_inflating(framework, tmp_path, monkeypatch):
+    packed = exports.Provider(framework, None).exports
+    unpack(framework, tmp_path)
+    monkeypatch.delattr(exports, "chunks")
+    assert exports.Provider(framework, None, tmp_path / "site").exports == packed
+    assert packed.table
 
 
 def test_the_symbol_table_finds_exactly_its_names():

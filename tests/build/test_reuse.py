@@ -68,8 +68,23 @@ def test_each_changed_input_is_named_and_gives_the_wheel_of_a_cold_build(cuda_pr
         assert warm["compiled"] == compiled or name == "compilers"
         assert warm["sha256"] == wheel_of(project, "--no-cache")["sha256"] not in seen, name
         seen.add(warm["sha256"])
-    git(project.root, "tag", "v2")
-    assert wheel_of(project)["rebuilt_because"] == ["git tags"]
+
+
+def test_a_tag_that_is_added_moved_or_annotated_rebuilds(project):
+    project.commit()
+    wheel_of(project)
+    for arguments in (["v2", "HEAD~"], ["v2", "HEAD"], ["v2", "-m", "annotated"]):
+        git(project.root, "tag", "-f", *arguments)
+        assert wheel_of(project)["rebuilt_because"] == ["git tags"]
+
+
+def test_a_file_that_only_the_assembler_reads_is_never_served_stale(project):
+    embed = r"""__asm__(".section .rodata\n.incbin \"csrc/blob\"\n.text");"""
+    project.edit("csrc/core.c", "int answer", f"{embed}\nint answer").write({"csrc/blob": "one"})
+    first = wheel_of(project)
+    second = wheel_of(project.write({"csrc/blob": "two"}))
+    assert second["compiled"] == ["csrc/core.c"]
+    assert second["sha256"] == wheel_of(project, "--no-cache")["sha256"] != first["sha256"]
 
 
 def test_objects_are_shared_across_pythons_flavors_and_nightlies(docker_project, index):

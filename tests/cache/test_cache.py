@@ -1,5 +1,6 @@
 import os
 import threading
+import time
 from dataclasses import replace
 
 import pytest
@@ -113,3 +114,10 @@ def test_gc_takes_the_least_recently_used_and_spares_what_a_live_run_uses(cache)
 def old_file(path, moment):
     path.write_bytes(bytes(100_000))
     os.utime(path, (moment, moment))
+
+
+def test_gc_leaves_a_scratch_folder_that_is_in_use(cache):
+    with cache.scratch() as folder:
+        time.sleep(0.05)
+        trim(cache.root, 0)
+        assert folder.is_dir()

@@ -31,6 +31,7 @@ def test_green_red_still_red_and_fixed(project, index, tmp_path):
     out, page = night(0, *PUSH)
     assert "No cell has turned red or green" in out
     assert f"warning: The newest nightly, tinyfw {old}, is " in out
+    assert f"The newest nightly, tinyfw {old}, is " in page
     assert "Newly failing" not in page
 
     make_framework(index.folder, bad := nightly_of(1), header=WRONG)
@@ -39,6 +40,7 @@ def test_green_red_still_red_and_fixed(project, index, tmp_path):
     assert f"The nightly is to blame: the same source passes on the last good tinyfw {old}." in out
     assert "days old" not in out
     assert "Newly failing" in page
+    assert "The nightly is to blame" in page
     assert f"tinyfw {old} -&gt; {bad}" in page
 
     index.status = 503

@@ -7,7 +7,7 @@ from support.planning import ONE_CELL, plan_of
 
 from wheelgrid.errors import ConfigError
 from wheelgrid.globs import matching
-from wheelgrid.source.state import Changes
+from wheelgrid.source.changes import Changes
 
 GRID = """
 [matrix]

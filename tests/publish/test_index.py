@@ -13,8 +13,8 @@ FOLDER = "simple/demo-ops/"
 ALIAS = "latest/demo-ops/index.html"
 
 
-def last_published(run, into, cell=CELL, **options):
-    return fetch_last_published(run.plan.publications[0], make_cell(cell), {}, into, backoff=QUICK, **options)
+def last_published(run, into, cell=CELL):
+    return fetch_last_published(run.plan.publications[0], make_cell(cell), {}, into, backoff=QUICK)
 
 
 def test_wheels_come_first_and_the_alias_last(checkout, place, server):
@@ -126,14 +126,14 @@ def test_the_last_published_wheel_must_exist_be_unique_and_match_its_hash(checko
     with pytest.raises(CellError, match="lists no wheel"):
         last_published(run, tmp_path)
     run.publish()
+    assert last_published(run, tmp_path).name == wheel_name()
+    server.store(FOLDER + wheel_name(), b"other")
+    with pytest.raises(CellError, match="differs from the hash"):
+        last_published(run, tmp_path / "into")
+    assert list((tmp_path / "into").iterdir()) == []
     make_run(checkout, place, package="other_ops").publish()
     with pytest.raises(CellError, match="several packages"):
         last_published(run, tmp_path)
-    assert last_published(run, tmp_path, project="Demo_Ops").name == wheel_name()
-    server.store(FOLDER + wheel_name(), b"other")
-    with pytest.raises(CellError, match="differs from the hash"):
-        last_published(run, tmp_path / "into", project="demo-ops")
-    assert list((tmp_path / "into").iterdir()) == []
 
 
 def test_a_damaged_or_unreachable_cache_is_a_miss(checkout, place, server, tmp_path):

@@ -14,7 +14,7 @@ from wheelgrid.audit.findings import AuditResult, finding
 from wheelgrid.errors import ConfigError, PublishRefusedError
 from wheelgrid.event import Event, detect_event
 from wheelgrid.publish.address import parse_folder
-from wheelgrid.publish.buckets.network import proxies_for, public_url
+from wheelgrid.publish.buckets.endpoints import public_url
 from wheelgrid.publish.rule import why_no_upload
 from wheelgrid.publish.step import check_before_building
 
@@ -214,12 +214,6 @@ def test_an_alias_needs_a_folder_of_its_own(checkout, place):
 )
 def test_https_unless_the_endpoint_says_http(text, endpoint, url):
     assert public_url(parse_folder(text, endpoint, {}).location, {}) == url
-
-
-def test_the_proxy_comes_from_the_given_variables():
-    environ = {"HTTPS_PROXY": "proxy.example:3128", "no_proxy": "localhost, .inner.example"}
-    assert proxies_for("https://winner.example", environ) == {"https": "http://proxy.example:3128"}
-    assert proxies_for("https://store.inner.example:9000", environ) == {}
 
 
 def test_the_sdks_are_imported_only_when_used():

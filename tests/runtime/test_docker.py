@@ -15,6 +15,7 @@ from support.wheels import make_framework
 
 from wheelgrid.images.make import default_image
 from wheelgrid.images.recipe import default_recipe
+from wheelgrid.runtime.engine import find_image
 
 
 @pytest.fixture
@@ -80,7 +81,7 @@ def test_a_tag_that_moves_after_the_lock_changes_nothing_and_a_new_image_rebuild
     assert moved["wheel"]["sha256"] == project.wheelgrid("build", "--no-cache").record()["wheel"]["sha256"]
 
 
-def test_a_registrys_tags_are_locked_and_pinned_by_digest(project, engine, registry):
+def test_a_registrys_tags_are_locked_and_pinned_by_digest_and_old_pulls_are_removed(project, engine, registry, machine):
     name = f"{registry}/devel:cpu"
 
     def push():
@@ -107,7 +108,15 @@ def test_a_registrys_tags_are_locked_and_pinned_by_digest(project, engine, regis
     # The image is empty, so all that can be seen is that the pull by digest worked.
     project.wheelgrid("build", code=None)
     assert engine.images.get(second)
-    engine.images.remove(second)
+
+    def collect():
+        return project.wheelgrid("gc", "--json", folder=None).json["images"]
+
+    assert second not in collect()
+    long_ago = time.time() - 15 * 86_400
+    os.utime(machine.cache.root / "pulled" / second[-64:], (long_ago, long_ago))
+    assert second in collect()
+    assert not find_image(engine, second)
 
 
 def test_the_container_is_the_callers_with_a_private_copy_no_network_and_a_frozen_framework(docker_project, index):

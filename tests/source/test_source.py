@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 
 import pytest
 from support.project import CELL, git
@@ -142,3 +143,59 @@ def test_any_doubt_about_the_changes_runs_everything_and_says_why(project):
     assert (result.record(CELL)["status"], result.read("run.json")["status"]) == ("untested", "untested")
     project.commit("Docs\n\n[test all]")
     assert left_out(project, "--base", base) == ([], "Every suite runs: a commit message says [test all].")
+
+
+def test_the_copy_has_the_recorded_tags_whatever_became_of_them(project, tmp_path):
+    root = project.root
+    git(root, "tag", "-a", "v1", "-m", "one")
+    git(root, "tag", "light")
+    project.commit()
+    described = [git(root, "describe", *options) for options in ([], ["--tags", "--match=light"])]
+    recorded = take_snapshot(root).source
+    git(root, "tag", "-f", "-a", "v1", "-m", "moved")
+    git(root, "tag", "-d", "light")
+    git(root, "tag", "-a", "v2", "-m", "later")
+    copy_source(root, recorded, tmp_path / "none", copy := tmp_path / "copy")
+    assert [git(copy, "describe", *options) for options in ([], ["--tags", "--match=light"])] == described
+    assert take_snapshot(copy).source.tags == recorded.tags
+
+
+def test_refs_count_by_name_and_place_and_the_same_in_a_clone(project):
+    def digest(checkout=project):
+        return take_snapshot(checkout.root).source.other_branches_sha256
+
+    git(project.root, "branch", "one")
+    project.commit()
+    git(project.root, "branch", "two")
+    git(project.root, "branch", "develop", "one")
+    project.commit()
+    seen = [digest()]
+    assert digest(project.clone("clone")) == seen[0]
+    git(project.root, "branch", "-f", "develop", "two")
+    seen.append(digest())
+    git(project.root, "tag", "aside", git(project.root, "commit-tree", "HEAD^{tree}", "-m", "in no history"))
+    assert len({*seen, digest()}) == 3
+
+
+def test_files_of_git_lfs_reach_the_copy_whole(with_submodule, tmp_path):
+    if not shutil.which("git-lfs"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("git-lfs is not installed")
+    project, inner = with_submodule, with_submodule.at(with_submodule.root / "third party/lib")
+    for checkout in (inner, project):
+        git(checkout.root, "lfs", "install", "--local")
+        git(checkout.root, "lfs", "track", "*.bin")
+        checkout.write({"weights.bin": f"of {checkout.root.name}", "edited.bin": "before"}).commit()
+    assert git(project.root, "show", "HEAD:weights.bin").startswith("version https://")
+    clean = copy_of(project.root, copy := tmp_path / "clean").source
+    assert (copy / "weights.bin").read_text() == "of checkout"
+    assert (copy / "third party/lib/weights.bin").read_text() == "of lib"
+    assert git(copy, "-c", "filter.lfs.process=", "-c", "filter.lfs.clean=", "status", "--short") == ""
+
+    project.write({"edited.bin": "after the edit"})
+    copy_of(project.root, copy := tmp_path / "edited")
+    assert (copy / "edited.bin").read_text() == "after the edit"
+    copy_source(project.root, clean, tmp_path / "none", copy := tmp_path / "replayed")
+    assert (copy / "edited.bin").read_text() == "before"
+    shutil.rmtree(project.root / ".git/lfs/objects")
+    with pytest.raises(CellError, match=r"lacks the Git LFS content of edited\.bin"):
+        copy_source(project.root, clean, tmp_path / "none", tmp_path / "gone")

@@ -6,7 +6,8 @@ from wheelgrid.config.matrix import read_matrix
 from wheelgrid.event import Event
 from wheelgrid.plan.step import make_plan
 from wheelgrid.records import Source
-from wheelgrid.source.state import Changes, Snapshot
+from wheelgrid.source.changes import Changes
+from wheelgrid.source.state import Snapshot
 
 FILES = ("setup.py", "docs/index.md", "src/a.cu", "tests/test_a.py", "tests/multi/test_b.py", "skip.txt")
 ONE_CELL = '[matrix]\ncuda = ["cu130"]\npython = ["3.12"]\n'

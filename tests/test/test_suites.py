@@ -199,3 +199,57 @@ def test_a_wheel_built_elsewhere_is_audited_and_tested(project):
     record = project.configure(matrix={"arch": ["x86_64", "aarch64"]}).wheelgrid("test", "--wheel", wheel).record()
     assert (record["id"], record["status"], record["wheel"]["key"]) == (CELL, "passed", None)
     assert "not named like a wheel" in project.wheelgrid("test", "--wheel", "setup.py", code=2).err
+
+
+def test_a_retry_hides_neither_a_new_failure_nor_a_bad_exit(project):
+    again = "import atexit, os\nAGAIN = os.path.exists(__file__ + '.ran')\nopen(__file__ + '.ran', 'w').close()\n"
+    seesaw = f"{again}def test_up():\n    assert AGAIN\ndef test_down():\n    assert not AGAIN\n"
+    dies = f"{again}def test_flaky():\n    assert AGAIN\n    atexit.register(os.abort)\n"
+    everything = "env -u PYTEST_PLUGINS pytest seesaw --junitxml={junit}"
+    _, suites = run_suites(
+        project,
+        {
+            "seesaw": ({"test_a.py": seesaw}, {"retries": 1, "command": everything}),
+            "dies": ({"test_a.py": dies}, {"retries": 1}),
+            "five": ({"test_a.py": PASSES}, {"command": "pytest five --junitxml={junit}; pytest five -k nothing"}),
+        },
+    )
+    assert counts(suites["seesaw"]) == {"flaky": 2}
+    assert [suite["status"] for suite in suites.values()] == ["passed", "failed", "failed"]
+
+
+def test_a_rerun_by_a_plugin_of_the_users_is_flaky_too(project):
+    flaky = "import pytest\ntries = []\n\n@pytest.mark.flaky(reruns=1)\ndef test_a():\n    tries.append(1)\n"
+    files = {"test_a.py": flaky + "    assert len(tries) == 2\n"}
+    _, suites = run_suites(project, {"plugin": (files, {"requires": ["pytest-rerunfailures"]})}, code=0)
+    assert suites["plugin"]["flaky_tests"] == ["plugin/test_a.py::test_a"]
+
+
+def test_only_the_suite_that_the_machine_let_down_is_tried_again(project):
+    project.runner["retries"] = 1
+    full_once = "[ -e tried ] || { touch tried; echo 'cp: error: No space left on device'; exit 1; }"
+    passing = {"test_a.py": PASSES}
+    result, _ = run_suites(project, {"first": (passing, {}), "second": (passing, {"before": [full_once]})}, code=0)
+    assert result.text.count("Trying again after: disk full") == 1
+    assert result.log("test").count("test session starts") == 2
+
+
+def test_tests_inside_the_package_run_against_the_wheel(project):
+    test = """
+        from .. import answer, __file__ as package
+        from .helpers import EXPECTED
+
+        def test_inside(given):
+            assert answer() == EXPECTED == given
+            assert "site-packages" in package
+        """
+    fixture = "import pytest\n\n@pytest.fixture\ndef given():\n    return 42\n"
+    files = {"__init__.py": "", "helpers.py": "EXPECTED = 42\n", "test_inside.py": test}
+    project.write({f"tiny/tests/{name}": text for name, text in files.items()} | {"tiny/conftest.py": fixture})
+    project.write({"tiny/unshipped/__init__.py": "", "tiny/tests/test_lost.py": "import tiny.unshipped\n"})
+    project.edit("pyproject.toml", "[tool.setuptools]", "[tool.setuptools]\ninclude-package-data = false")
+    project.configure(test={"paths": ["tiny/tests"]})
+    for shipped in ('["tiny"]', '["tiny", "tiny.tests"]'):
+        result = project.edit("pyproject.toml", 'packages = ["tiny"]', f"packages = {shipped}").wheelgrid("run", code=1)
+        assert counts(result.record()) == {"passed": 1, "failed": 1}
+        assert "No module named 'tiny.unshipped'" in result.cause()

@@ -16,6 +16,8 @@ class Expectation:
     arch: str | None = None
     framework: Path | None = None
     dependencies: tuple[Path, ...] = ()
+    # The folder that the framework is installed in, if there is one: inflating it again takes seconds.
+    framework_site: Path | None = None
     # For a glob, the fewer architectures that the matching libraries serve.
     library_archs: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     # Each is "code" or "code:glob".

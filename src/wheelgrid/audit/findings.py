@@ -1,6 +1,5 @@
 """What an audit reports."""
 
-from collections.abc import Iterable
 from typing import Literal
 
 from wheelgrid.stored import Value
@@ -52,12 +51,6 @@ class AuditResult(Value):
 
 def finding(code: str, message: str, member: str | None = None) -> Finding:
     return Finding(code=code, severity=CODES[code], message=_printable(message), member=member)
-
-
-def listing(items: Iterable[str], limit: int = 5) -> str:
-    """'a, b, c and 4 more'."""
-    names = list(items)
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
 def _printable(text: str) -> str:

@@ -22,7 +22,7 @@ def audit_wheel(wheel: Path, expectation: Expectation, cache: Path | None = None
     """The findings, errors first. Raises CellError for a file that cannot be read as a wheel."""
     waivers = [_read_waiver(waiver) for waiver in expectation.waive]
     contents = read_wheel(wheel)
-    framework = Provider(expectation.framework, cache) if expectation.framework else None
+    framework = Provider(expectation.framework, cache, expectation.framework_site) if expectation.framework else None
     dependencies = [Provider(path, cache) for path in expectation.dependencies]
     findings = [
         *check_tags(contents, expectation),

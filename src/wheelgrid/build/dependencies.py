@@ -6,7 +6,7 @@ from pathlib import Path
 from wheelgrid.errors import CellError
 from wheelgrid.files import sha256_of_value
 from wheelgrid.lock.index import Target
-from wheelgrid.lock.resolve import Request, resolve
+from wheelgrid.lock.resolve import Needs, resolve
 from wheelgrid.network import as_url
 from wheelgrid.plan.cells import DEFAULT_SUITE
 from wheelgrid.records import Cell, Pin
@@ -24,21 +24,20 @@ def resolve_dependencies(run: Run, cell: Cell, wheel: Path, framework: Path | No
     environments = locked.suites or {DEFAULT_SUITE: locked.build}
     return {
         name: _resolve(
-            run,
-            Request(Target(cell.python, cell.arch, env.glibc), requirements, metadata, indexes, env.packages),
+            run, Needs(Target(cell.python, cell.arch, env.glibc), requirements, metadata, indexes, env.packages)
         )
         for name, env in environments.items()
     }
 
 
-def _resolve(run: Run, request: Request) -> tuple[Pin, ...]:
-    locked = {pin.name: pin for pin in request.constraints}
-    question = [asdict(request.target), request.requirements, request.framework and asdict(request.framework)]
-    key = "needs-" + sha256_of_value([question, [pin.sha256 for pin in request.constraints]])
+def _resolve(run: Run, needs: Needs) -> tuple[Pin, ...]:
+    locked = {pin.name: pin for pin in needs.constraints}
+    question = [asdict(needs.target), needs.requirements, needs.framework and asdict(needs.framework)]
+    key = "needs-" + sha256_of_value([question, [pin.sha256 for pin in needs.constraints]])
     if isinstance(names := run.machine.cache.recall(key), list):
         return tuple(locked[name] for name in names)
     try:
-        pins = resolve(run.machine, request)
+        pins = resolve(run.machine, needs)
     except CellError as error:
         raise CellError(
             f"The wheel's own requirements do not fit the lock: {error.problem.splitlines()[0]}",

@@ -48,11 +48,7 @@ def _copy_members(old: zipfile.ZipFile, new: zipfile.ZipFile, label: str, pinned
         return re.sub(r"^([^/-]+-)([^/]+)(?=\.(dist-info|data)/)", lambda m: m[1] + _labelled(m[2], label), name)
 
     def order(member: zipfile.ZipInfo) -> tuple[bool, bool, str]:
-        return (
-            ".dist-info/" in member.filename,
-            member.filename.endswith(".dist-info/RECORD"),
-            member.filename,
-        )
+        return (".dist-info/" in member.filename, member.filename.endswith(".dist-info/RECORD"), member.filename)
 
     rewritten: dict[str, bytes] = {}
     for member in sorted((member for member in old.infolist() if not member.is_dir()), key=order):

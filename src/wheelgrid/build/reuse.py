@@ -42,7 +42,8 @@ def build_inputs(
         "commit": source.commit,
         "uncommitted changes": source.patch_sha256,
         "submodules": source.submodules,
-        "git tags": source.tags,
+        "git tags": [tag.model_dump() for tag in source.tags],
+        "Git LFS files": source.lfs_files,
         "git branches": [source.branch, source.other_branches_sha256, source.shallow],
     }
     inputs = {
@@ -113,8 +114,5 @@ def fetch_objects(run: Run, cell: Cell, into: Path) -> None:
 
 def export_objects(run: Run, cell: Cell, used: Path) -> None:
     """Only the publish step may write to the bucket, so they travel to it in the run folder."""
-    with (
-        replacing(run.folder.cell_folder(cell.id) / shared_cache.OBJECTS) as path,
-        tarfile.open(path, "w") as archive,
-    ):
+    with replacing(run.folder.cell_folder(cell.id) / shared_cache.OBJECTS) as path, tarfile.open(path, "w") as archive:
         archive.add(used, ".")

@@ -13,6 +13,7 @@ from wheelgrid.files import sha256_of_file, sha256_of_value, write_atomically
 from wheelgrid.frameworks import framework_named
 from wheelgrid.images.recipe import read_pins
 from wheelgrid.images.toolchains import cached_toolchain
+from wheelgrid.lock.framework import download
 from wheelgrid.lock.project import read_project
 from wheelgrid.lock.resolve import requirements_text
 from wheelgrid.plan.templates import FRAMEWORK_VERSION
@@ -22,7 +23,7 @@ from wheelgrid.run import Run
 from wheelgrid.runtime.job import Mount
 from wheelgrid.source.copy import check_submodules, digest_of_files
 from wheelgrid.steplog import StepLog
-from wheelgrid.workplace import Task, Workplace, open_workplace, site_for
+from wheelgrid.workplace import Work, Workplace, open_workplace, site_for
 
 
 def build_wheel(run: Run, cell: Cell, framework: Pin | None, jobs: int, log: StepLog) -> BuiltWheel:
@@ -53,11 +54,26 @@ def build_wheel(run: Run, cell: Cell, framework: Pin | None, jobs: int, log: Ste
         return wheel
 
 
+def prepare_build(run: Run, cell: Cell) -> None:
+    """Gets the image and unpacks the packages ahead of the cell's turn, if it is sure to need them."""
+    locked, machine = run.lock.cells[cell.id], run.machine
+    if not locked.build:
+        return
+    framework = download(machine, locked.framework)[0] if locked.framework else None
+    if run.options.reuse and run.options.reuse_wheels:
+        key = sha256_of_value(reuse.build_inputs(run, cell, framework, locked.build, {}))
+        if cell.settings.package.inputs or run.plan.shared_cache or machine.cache.find("wheels", key):
+            return
+    with machine.cache.scratch() as folder:
+        workplace = Workplace(run, cell, framework, folder, StepLog(folder / "log", machine.redact))
+        workplace.unpacked(site_for(run, cell, cell.settings.build, locked.build), locked.build.packages)
+
+
 def _narrowed_inputs(workplace: Workplace, environment: Environment) -> dict[str, str]:
     settings = workplace.cell.settings
     inputs = {"package.inputs": digest_of_files(workplace.source, settings.package.inputs)}
     if command := settings.package.version_command:
-        result, _ = workplace.do(Task("version", settings.build, environment, {"command": command}, {}))
+        result, _ = workplace.do(Work("version", settings.build, environment, {"command": command}, {}))
         inputs["the version command's output"] = result["output"]
     return inputs
 
@@ -68,7 +84,7 @@ def _compile(workplace: Workplace, environment: Environment, jobs: int, key: str
     epoch = run.options.source_date_epoch or run.plan.source.commit_time
     with machine.cache.scratch() as shared:
         mounts = _object_cache_mounts(run, cell, shared) if run.options.reuse else []
-        task = Task(
+        work = Work(
             "build",
             cell.settings.build,
             environment,
@@ -77,7 +93,7 @@ def _compile(workplace: Workplace, environment: Environment, jobs: int, key: str
             mounts=mounts,
             memory=machine.runner.memory,
         )
-        _, ended = workplace.do(task)
+        _, ended = workplace.do(work)
         if (shared / "used").is_dir():
             reuse.export_objects(run, cell, shared / "used")
     label = (package.local_version or "").replace(FRAMEWORK_VERSION, framework.version if framework else "")

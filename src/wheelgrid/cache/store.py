@@ -97,11 +97,13 @@ class Cache:
         parent = self.folder("work")
         if plain_path and not (str(parent).isascii() and not set(str(parent)) & set(" '\"$:;,()&")):
             parent = Path(tempfile.gettempdir()).resolve()
-        path = Path(tempfile.mkdtemp(prefix="wheelgrid-", dir=parent))
-        try:
-            yield path
-        finally:
-            remove_tree(path)
+        # Otherwise gc would take it for what a killed run left behind.
+        with self.in_use():
+            path = Path(tempfile.mkdtemp(prefix="wheelgrid-", dir=parent))
+            try:
+                yield path
+            finally:
+                remove_tree(path)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

@@ -14,14 +14,7 @@ from wheelgrid.causes.log import Log, presentable
 __all__ = ["Cause", "explain", "explain_text"]
 
 # The first reader that knows a line decides what it means.
-_READERS = (
-    pytest_report.read,
-    tracebacks.read,
-    installers.read,
-    machine.read,
-    toolchain.read,
-    fallback.read,
-)
+_READERS = (pytest_report.read, tracebacks.read, installers.read, machine.read, toolchain.read, fallback.read)
 # Only lines with one of these reach the readers, which keeps a huge log quick.
 _KEYWORDS = (
     "error", "fatal", "fail", 'file "', "not found", "no such", "denied", "killed", "signal", "memory",

@@ -11,6 +11,7 @@ class Cause:
     text: str
     infrastructure: bool = False
     out_of_memory: bool = False
+    offline: bool = False
 
 
 class Weight(IntEnum):

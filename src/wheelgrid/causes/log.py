@@ -5,12 +5,13 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
+from wheelgrid.words import TERMINAL_ESCAPE
+
 _READ_WIDTH = 2000
 _SHOWN_WIDTH = 300
 _LINES_BEHIND = 100
 _LINES_AHEAD = 2000
 
-_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
 _GCC_QUOTES = str.maketrans("\u2018\u2019", "''")
 _RUN_SPECIFIC = [
     (re.compile(r"(?<![^\s'\"])[^\s'\"]*?tmpxft_[0-9a-f]+_[0-9a-f]+(?:-\d+_)?"), ""),
@@ -65,7 +66,7 @@ class Log:
     def _clean(self, line: str) -> str:
         line = line.rstrip()
         if not line.isprintable():
-            line = "".join(filter(str.isprintable, _ESCAPE.sub("", line).expandtabs()))
+            line = "".join(filter(str.isprintable, TERMINAL_ESCAPE.sub("", line).expandtabs()))
         return self._roots.sub("", line) if self._roots else line
 
 

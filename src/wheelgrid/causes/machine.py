@@ -51,7 +51,7 @@ def no_network(evidence: str, summary: str = "") -> Cause | None:
     if not _NETWORK.search(evidence):
         return None
     advice = 'Containers have no network by default: set `network = "host"` in the runner file.'
-    return Cause(f"no network: {summary or evidence}\n{advice}")
+    return Cause(f"no network: {summary or evidence}\n{advice}", offline=True)
 
 
 def out_of_memory(summary: str) -> Cause:

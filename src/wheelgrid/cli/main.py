@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 # Each command is the function of its name in one of these modules, which is imported only when it is used.
 _MODULES = {
     "planning": ("plan",),
-    "steps": ("run", "lock", "build", "test", "publish", "nightly"),
+    "steps": ("run", "lock", "build", "test", "publish"),
+    "nightly": ("nightly",),
     "replays": ("repro", "bisect"),
     "tools": ("audit", "report", "pin", "gc", "schema", "completion"),
     "setup": ("init", "doctor"),
@@ -62,10 +63,7 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argpar
 
 
 def carry_out(
-    arguments: argparse.Namespace,
-    command: "Command",
-    environ: dict[str, str],
-    replay_command: str = "wheelgrid repro",
+    arguments: argparse.Namespace, command: "Command", environ: dict[str, str], replay_command: str = "wheelgrid repro"
 ) -> int:
     from wheelgrid.cli.screen import Screen
 

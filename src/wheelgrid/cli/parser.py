@@ -44,12 +44,7 @@ _COMMON = {
 }
 _FROM = {
     "--from": _option(
-        "merge other hosts' run folders first",
-        type=Path,
-        action="extend",
-        nargs="+",
-        dest="merge_from",
-        metavar="DIR",
+        "merge other hosts' run folders first", type=Path, action="extend", nargs="+", dest="merge_from", metavar="DIR"
     )
 }
 _LOCK = {"--lock": _option("take an earlier lock.json, or 'last-good'", type=Path, metavar="FILE")}
@@ -77,11 +72,7 @@ COMMANDS: dict[str, tuple[str, str, dict[str, dict[str, Any]]]] = {
     ),
     "plan": ("list the cells and suites that would run", "--event pr --base origin/main", _FROM),
     "lock": ("choose the framework, packages and images, once", "--run-dir run", {**_FROM, **_LOCK}),
-    "build": (
-        "build and audit; plans and locks if need be",
-        "--run-dir run --cell cu130-py312-x86_64",
-        _CELLS,
-    ),
+    "build": ("build and audit; plans and locks if need be", "--run-dir run --cell cu130-py312-x86_64", _CELLS),
     "test": (
         "test a run's wheels, or one built elsewhere",
         "--run-dir run --from downloaded/",
@@ -118,11 +109,7 @@ COMMANDS: dict[str, tuple[str, str, dict[str, dict[str, Any]]]] = {
     "bisect": (
         "find the first framework nightly on which a cell fails",
         "run/cells/cu130-py312-x86_64/cell.json --good 3.5.0.dev20260701",
-        {
-            **_RECORD,
-            "--good": _option("a version on which it passed", required=True, metavar="VERSION"),
-            **_WORK,
-        },
+        {**_RECORD, "--good": _option("a version on which it passed", required=True, metavar="VERSION"), **_WORK},
     ),
     "nightly": (
         "test against the newest nightly, and compare with earlier nights",
@@ -138,10 +125,7 @@ COMMANDS: dict[str, tuple[str, str, dict[str, dict[str, Any]]]] = {
     "report": (
         "write one HTML page about a run",
         "--output report.html",
-        {
-            **_FROM,
-            "-o --output": _option("default: report.html in the run folder", type=Path, metavar="FILE"),
-        },
+        {**_FROM, "-o --output": _option("default: report.html in the run folder", type=Path, metavar="FILE")},
     ),
     "init": (
         "write a first matrix file and noxfile; overwrites nothing",

@@ -7,34 +7,26 @@ from wheelgrid.cli.screen import Screen
 from wheelgrid.config.matrix import AXES
 from wheelgrid.records import Cell
 from wheelgrid.request import Planned, Request, plan_run
+from wheelgrid.words import counted
 
 
 def plan(arguments: Namespace, request: Request, screen: Screen) -> int:
     planned = plan_run(request)
-    cells, made = selected_cells(planned), planned.plan
+    cells, made = planned.cells, planned.plan
     screen.table(("cell", "framework", "image", "suites"), [_row(cell) for cell in cells])
     reasons = {f"Suite {name} is left out: {why}." for cell in cells for name, why in cell.suites_left_out.items()}
     for reason in sorted(reasons):
         screen.say(reason)
     left_out = f"; {len(made.left_out)} more are not in event.{made.event}.cells" if made.left_out else ""
-    screen.say(f"{len(cells)} cell{'s' * (len(cells) != 1)} for a {made.event} run{left_out}.")
+    screen.say(f"{counted(len(cells), 'cell')} for a {made.event} run{left_out}.")
     screen.say(f"Run folder: {planned.folder.path}")
     give_job_matrix(planned, screen)
     if screen.as_json:
         listed = [cell.model_dump(mode="json") for cell in cells]
         screen.answer(
-            {
-                **made.model_dump(mode="json", exclude={"cells"}),
-                "cells": listed,
-                "run_dir": planned.folder.path,
-            }
+            {**made.model_dump(mode="json", exclude={"cells"}), "cells": listed, "run_dir": planned.folder.path}
         )
     return 0
-
-
-def selected_cells(planned: Planned) -> list[Cell]:
-    selected = set(planned.selected)
-    return [cell for cell in planned.plan.cells if cell.id in selected]
 
 
 def give_job_matrix(planned: Planned, screen: Screen) -> None:
@@ -49,7 +41,7 @@ def give_job_matrix(planned: Planned, screen: Screen) -> None:
             # The most that one required suite needs, so that a workflow can pick the test job's host.
             "gpus": max((s.gpus for s in cell.settings.test.suites.values() if not s.optional), default=0),
         }
-        for cell in selected_cells(planned)
+        for cell in planned.cells
     ]
     github.set_output(screen.environ, "cells", jobs)
     github.set_output(screen.environ, "uploads", why_no_upload(planned.plan, planned.event) is None)
@@ -58,14 +50,9 @@ def give_job_matrix(planned: Planned, screen: Screen) -> None:
 def _row(cell: Cell) -> list[str]:
     settings = cell.settings
     suites = [
-        name + (f" ({suite.gpus} GPU{'s' * (suite.gpus > 1)}{', optional' * suite.optional})" if suite.gpus else "")
+        name + (f" ({counted(suite.gpus, 'GPU')}{', optional' * suite.optional})" if suite.gpus else "")
         for name, suite in settings.test.suites.items()
         if name not in cell.suites_left_out
     ]
     framework = f"{settings.framework.package or 'none'} {settings.framework.version}".strip()
-    return [
-        cell.id,
-        framework,
-        (settings.build.image or "default").rpartition("/")[2],
-        ", ".join(suites) or "none",
-    ]
+    return [cell.id, framework, (settings.build.image or "default").rpartition("/")[2], ", ".join(suites) or "none"]

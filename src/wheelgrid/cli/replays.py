@@ -18,11 +18,7 @@ def repro(arguments: Namespace, request: Request, screen: Screen) -> int:
         screen.give_up_terminal()
     try:
         result = replay(
-            request,
-            arguments.record,
-            worktree=arguments.worktree,
-            shell=arguments.shell,
-            tests=tuple(arguments.tests),
+            request, arguments.record, worktree=arguments.worktree, shell=arguments.shell, tests=tuple(arguments.tests)
         )
     except ShellClosed:
         return 0

@@ -13,6 +13,7 @@ from wheelgrid.cli import github
 from wheelgrid.errors import WheelgridError
 from wheelgrid.progress import CellFinished, Notice, Progress, StepStarted, Transfer
 from wheelgrid.secrets import Redactor
+from wheelgrid.words import duration
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
@@ -21,10 +22,6 @@ if TYPE_CHECKING:
 STATUS_STYLES = {"passed": "green", "failed": "bold red", "error": "bold magenta", "untested": "yellow"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _SECONDS_BETWEEN_TRANSFER_LINES = 15
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds:.1f}s" if seconds < 60 else f"{int(seconds // 60)}m{int(seconds % 60):02}s"
 
 
 class Screen:

@@ -1,8 +1,6 @@
 """The commands that take a run through its steps."""
 
 from argparse import Namespace
-from dataclasses import asdict
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from wheelgrid import flow
@@ -11,15 +9,19 @@ from wheelgrid.cli.screen import Screen
 from wheelgrid.cli.summary import outcome_as_json, show_outcome
 from wheelgrid.errors import PublishRefusedError, worst_exit_code
 from wheelgrid.event import detect_event
+from wheelgrid.machine import host_arch
+from wheelgrid.progress import Notice
 from wheelgrid.publish import step as publishing
-from wheelgrid.publish.rule import why_no_upload
-from wheelgrid.replay.swap import assign_blame
+from wheelgrid.publish.rule import Evidence, out_of_reach, why_no_upload
+from wheelgrid.replay.blame import assign_blame
 from wheelgrid.request import Planned, Request, continue_run, has_latest_run, plan_run
+from wheelgrid.words import listing
 
 
 def run(arguments: Namespace, request: Request, screen: Screen) -> int:
     planned = flow.plan_for_failed(request) if arguments.failed else plan_run(request)
     publishing.check_before_building(planned.plan, planned.event, planned.machine.transfer_environ)
+    _warn_if_short_of_publishing(planned, tested=not arguments.no_test)
     outcome = _shown(arguments, screen, flow.build(planned, then_test=not arguments.no_test))
     answer = outcome_as_json(outcome)
     if reason := why_no_upload(planned.plan, planned.event):
@@ -30,6 +32,16 @@ def run(arguments: Namespace, request: Request, screen: Screen) -> int:
         answer["published"] = _publish(planned, screen, dry_run=False)
     screen.answer(answer)
     return outcome.exit_code
+
+
+def _warn_if_short_of_publishing(planned: Planned, *, tested: bool) -> None:
+    """Not a refusal, since other hosts may bring the rest."""
+    plan, folder = planned.plan, planned.folder
+    any_cpu = planned.machine.runner.emulate or planned.request.executor == "ray"
+    coming = [cell.id for cell in planned.cells if any_cpu or cell.arch == host_arch()]
+    if short := out_of_reach(Evidence(folder, plan, folder.read_records()), planned.event, coming, tested=tested):
+        text = f"This run alone will publish nothing: it cannot take {listing(short, 3)} as far as `require` asks."
+        planned.request.emit(Notice(text, warning=True))
 
 
 def lock(arguments: Namespace, request: Request, screen: Screen) -> int:
@@ -49,8 +61,7 @@ def lock(arguments: Namespace, request: Request, screen: Screen) -> int:
     unlocked = {cell_id: cell for cell_id, cell in cells.items() if cell.problem}
     for problem in dict.fromkeys(cell.problem for cell in unlocked.values()):
         screen.say(
-            (", ".join(c for c, cell in unlocked.items() if cell.problem == problem), "bold red"),
-            f": {problem}",
+            (", ".join(c for c, cell in unlocked.items() if cell.problem == problem), "bold red"), f": {problem}"
         )
     screen.say(f"Run folder: {planned.folder.path}")
     give_job_matrix(planned, screen)
@@ -95,39 +106,13 @@ def _run_to_rehearse(request: Request) -> Planned:
     return continue_run(request, reading_only=True)
 
 
-def nightly(arguments: Namespace, request: Request, screen: Screen) -> int:
-    from wheelgrid.nightly.night import run_night
-    from wheelgrid.report.page import write_report
-
-    options = {
-        "published": arguments.published,
-        "keep": arguments.keep,
-        "max_age": timedelta(arguments.max_age),
-    }
-    night = run_night(request, datetime.now(UTC), **options)
-    outcome = _shown(arguments, screen, night.outcome)
-    screen.say()
-    for trend in night.trends:
-        since = f" (red since {trend.since:%Y-%m-%d})" if trend.kind != "newly failing" else ""
-        screen.say(
-            (trend.kind.capitalize(), "green" if trend.kind == "fixed" else "bold red"),
-            f": {trend.cell}{since}",
-        )
-        screen.say(f"  {trend.describe_changes()}")
-    if not night.trends:
-        screen.say("No cell has turned red or green since the last night.")
-    for warning in night.warnings:
-        screen.say((f"warning: {warning}", "yellow"))
-    screen.say(f"Report: {write_report(outcome.planned.folder, night.history, screen.replay_command)}")
-    trends = [asdict(trend) for trend in night.trends]
-    screen.answer({**outcome_as_json(outcome), "trends": trends, "warnings": night.warnings})
-    return outcome.exit_code
-
-
 def _shown(arguments: Namespace, screen: Screen, outcome: flow.Outcome) -> flow.Outcome:
     if getattr(arguments, "blame", False):
         outcome = assign_blame(outcome)
-    show_outcome(screen, outcome) if outcome.records else screen.say("Every cell of the run has passed already.")
+    if outcome.records:
+        show_outcome(screen, outcome)
+    else:
+        screen.say("Every cell of the run has passed already.")
     return outcome
 
 

@@ -5,9 +5,10 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from wheelgrid.cli import github
-from wheelgrid.cli.screen import Screen, duration
+from wheelgrid.cli.screen import Screen
 from wheelgrid.flow import Outcome
 from wheelgrid.records import CellRecord
+from wheelgrid.words import duration
 
 _HEADER = ("cell", "status", "time", "wheel", "tests")
 
@@ -23,7 +24,7 @@ def show_outcome(screen: Screen, outcome: Outcome) -> None:
     for remark in remarks:
         screen.say((remark, "yellow"))
     failures = []
-    for record in (record for record in outcome.records if record.status in ("failed", "error", "pending")):
+    for record in (record for record in outcome.records if record.went_wrong):
         title, lines = f"{record.id}: {record.status} at {record.step}", _failure(screen, outcome, record)
         screen.say()
         screen.say((title, "bold red"))
@@ -51,13 +52,7 @@ def outcome_as_json(outcome: Outcome) -> dict[str, Any]:
 def _row(record: CellRecord) -> list[str]:
     wheel = f"{record.wheel.name}{' (reused)' * record.wheel.reused}" if record.wheel else "-"
     counts = ", ".join(f"{n} {kind}" for kind, n in record.tests if n)
-    return [
-        record.id,
-        record.status,
-        duration(record.seconds) if record.timeline else "-",
-        wheel,
-        counts or "-",
-    ]
+    return [record.id, record.status, duration(record.seconds) if record.timeline else "-", wheel, counts or "-"]
 
 
 def _failure(screen: Screen, outcome: Outcome, record: CellRecord) -> list[str]:

@@ -10,6 +10,7 @@ from wheelgrid.cli.screen import Screen
 from wheelgrid.config.matrix import find_matrix_file, read_matrix
 from wheelgrid.config.runner import read_size
 from wheelgrid.errors import ConfigError
+from wheelgrid.images import pulled
 from wheelgrid.request import Request, continue_run
 from wheelgrid.source.git import find_checkout
 
@@ -81,7 +82,10 @@ def gc(arguments: Namespace, request: Request, screen: Screen) -> int:
         raise ConfigError(f"--size: {error}.") from None
     trimmed = trim(root := cache_root(request.environ), size)
     screen.say(f"Freed {trimmed.freed / 1e6:,.0f} MB; {trimmed.left / 1e6:,.0f} MB are left in {root}.")
-    screen.answer({"freed": trimmed.freed, "left": trimmed.left})
+    images = pulled.remove_unused(request.machine("local"))
+    for image in images:
+        screen.say(f"Removed {image}, which no run has used for {pulled.UNUSED_DAYS} days.")
+    screen.answer({"freed": trimmed.freed, "left": trimmed.left, "images": images})
     return 0
 
 

@@ -10,11 +10,7 @@ def json_schema(kind: str) -> dict[str, Any]:
     schema = (Runner if kind == "runner" else Matrix).model_json_schema()
     for table in (schema, *schema.get("$defs", {}).values()):
         table["properties"] = {key: _as_written(key, value) for key, value in table["properties"].items()}
-    return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        **schema,
-        "title": f"wheelgrid {kind} file",
-    }
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": f"wheelgrid {kind} file"}
 
 
 def _as_written(key: str, field: dict[str, Any]) -> dict[str, Any]:

@@ -65,11 +65,7 @@ def _key_of(name: str) -> str:
 
 
 class Table(Value):
-    model_config = ConfigDict(
-        alias_generator=_key_of,
-        serialize_by_alias=True,
-        extra="forbid",
-    )
+    model_config = ConfigDict(alias_generator=_key_of, serialize_by_alias=True, extra="forbid")
 
     @model_validator(mode="before")
     @classmethod

@@ -1,6 +1,5 @@
 """Making a default image from its recipe."""
 
-import os
 import shutil
 import subprocess
 import tarfile
@@ -104,14 +103,13 @@ def _base_image(client: Any, machine: Machine, recipe: Recipe) -> str:
 
 
 def _bootstrap(client: Any, machine: Machine, architecture: str, tag: str, reason: str) -> None:
-    path = f"{machine.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
-    if not shutil.which("mmdebstrap", path=path):
+    if not shutil.which("mmdebstrap", path=machine.search_path):
         raise InfrastructureError(reason, "Install mmdebstrap, which makes the base from Debian's packages.")
     machine.emit(Notice("Making the base image from Debian's packages."))
     with machine.cache.scratch() as scratch, (scratch / "base.tar").open("w+b") as file:
         result = subprocess.run(
             ["mmdebstrap", "--variant=apt", f"--architectures={architecture}", DEBIAN_SUITE, "-"],
-            env={"PATH": path, **machine.network.proxies},
+            env={"PATH": machine.search_path, **machine.network.proxies},
             stdin=subprocess.DEVNULL,
             stdout=file,
             stderr=subprocess.PIPE,

@@ -23,16 +23,10 @@ _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".c++", ".C", ".cu")
 _COMPILE = ("-c", "--compile", "-dc", "--device-c")
 _ARCHITECTURE_FLAG = re.compile(r"(-gencode|--generate-code|-arch|--gpu-architecture)(=.*)?")
 _DEPENDENCY_FLAGS = ("-MD", "-MMD", "-MP", "--generate-dependencies-with-compile")
-_OUTPUT_FLAGS = (
-    "-o",
-    "--output-file",
-    "-MF",
-    "-MT",
-    "-MQ",
-    "--dependency-output",
-    "--dependency-target-name",
-)
+_OUTPUT_FLAGS = ("-o", "--output-file", "-MF", "-MT", "-MQ", "--dependency-output", "--dependency-target-name")
 _OPTION_FILE_FLAGS = ("--options-file", "-optf")
+# The compiler does not list a file that only the assembler opens.
+_ASSEMBLER_READS = re.compile(rb'\.inc(?:bin\b|lude\s*\\")')
 
 
 def main() -> int:
@@ -118,7 +112,9 @@ def _files_read(real: str, arguments: list[str]) -> list[str] | None:
     listed = subprocess.run([real, *(word for word in scan if word not in _COMPILE), "-M"], capture_output=True)
     rule = os.fsdecode(listed.stdout).replace("\\\n", " ").partition(":")[2]
     names = [re.sub(r"\\([ #])", r"\1", name) for name in re.findall(r"(?:\\ |\S)+", rule)]
-    return names if not listed.returncode and names and all(map(os.path.isfile, names)) else None
+    if listed.returncode or not names or not all(map(os.path.isfile, names)):
+        return None
+    return None if any(_ASSEMBLER_READS.search(Path(name).read_bytes()) for name in names) else names
 
 
 def _without_unused(arguments: list[str], headers: list[str], settings: dict[str, Any]) -> list[str]:
@@ -138,12 +134,7 @@ def _without_unused(arguments: list[str], headers: list[str], settings: dict[str
 def _key(real: str, arguments: list[str], headers: list[str], settings: dict[str, Any]) -> str:
     # A small compiler may be a script that the image's digest does not cover.
     size = Path(real).stat().st_size
-    context = [
-        settings["identity"],
-        size,
-        os.environ.get("NVCC_CCBIN"),
-        os.path.relpath(".", settings["root"]),
-    ]
+    context = [settings["identity"], size, os.environ.get("NVCC_CCBIN"), os.path.relpath(".", settings["root"])]
     digest = hashlib.sha256(json.dumps([context, _without_outputs(arguments), _option_files(arguments)]).encode())
     for name in [*headers, *([real] if size < 1 << 20 else [])]:
         digest.update(os.fsencode(name.replace(settings["root"], "")))

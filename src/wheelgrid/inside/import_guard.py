@@ -1,31 +1,66 @@
 """Installed in a test environment, so that the package comes from the wheel and never from the checkout."""
 
+# This runs at every start of Python, so it does without pathlib.
+# ruff: noqa: PTH118, PTH120
+
 from __future__ import annotations
 
 import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 
-SITE = os.path.dirname(__file__)  # noqa: PTH120 (this runs at every start of Python, so it imports little)
+SITE = os.path.dirname(__file__)
 MODULES = [name for name in os.environ.get("WHEELGRID_MODULES", "").split(",") if name]
+TEST_FOLDERS = os.environ.get("WHEELGRID_TEST_FOLDERS", "").splitlines()
 
 
 class WheelFirst:
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        return PathFinder.find_spec(name, [SITE]) if name in MODULES and "." not in name else None
+        if name in MODULES and "." not in name:
+            return PathFinder.find_spec(name, [SITE])
+        if not _is_in_wheel(name) or not _is_named_like_tests(name):
+            return None
+        # Tests that lie inside the package are the checkout's, whether or not the wheel has them too.
+        folders = [os.path.join(root, *name.split(".")[:-1]) for root in sys.path]
+        # Through the other finders, since pytest's own rewrites the assertions.
+        found = (finder.find_spec(name, folders) for finder in sys.meta_path if finder is not WheelFirst)
+        spec = next(filter(None, found), None)
+        return spec if spec and spec.origin and _belongs_to_suite(spec.origin) else None
 
 
 def strays() -> dict[str, str]:
-    """The wheel's modules that were loaded from elsewhere all the same, with their files."""
+    """The wheel's modules that were loaded from the checkout all the same, with their files."""
     return {
         name: file
         for name, module in list(sys.modules.items())
-        if any(name == top or name.startswith(f"{top}.") for top in MODULES)
+        if _is_in_wheel(name)
         and isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
-        and os.path.realpath(file).startswith(os.path.realpath(os.environ["WHEELGRID_SOURCE"]) + "/")
+        and _lies_in(file, os.environ["WHEELGRID_SOURCE"])
+        and not (_is_named_like_tests(name) and _belongs_to_suite(file))
     }
 
 
 def install() -> None:
-    sys.meta_path.insert(0, WheelFirst)
+    """Again to move it to the front."""
+    sys.meta_path[:] = [WheelFirst, *(finder for finder in sys.meta_path if finder is not WheelFirst)]
+
+
+def _is_in_wheel(name: str) -> bool:
+    return any(name == top or name.startswith(f"{top}.") for top in MODULES)
+
+
+def _is_named_like_tests(name: str) -> bool:
+    return any(
+        part in ("test", "tests", "conftest") or part.startswith("test_") or part.endswith("_test")
+        for part in name.split(".")[1:]
+    )
+
+
+def _belongs_to_suite(file: str) -> bool:
+    """It lies in one of the suite's folders, or right above one, as a conftest does."""
+    return any(_lies_in(file, folder) or _lies_in(folder, os.path.dirname(file)) for folder in TEST_FOLDERS)
+
+
+def _lies_in(path: str, folder: str) -> bool:
+    return f"{os.path.realpath(path)}/".startswith(f"{os.path.realpath(folder)}/")

@@ -32,10 +32,7 @@ def _take_own_gpus() -> int | None:
         else:
             os.environ["CUDA_VISIBLE_DEVICES"] = devices
             return descriptor
-    _report(
-        "problem",
-        text="pytest has more workers than leased GPUs.\nTake out -n, and set test.workers instead.",
-    )
+    _report("problem", text="pytest has more workers than leased GPUs.\nTake out -n, and set test.workers instead.")
     raise pytest.UsageError("no GPU is left for this worker")
 
 
@@ -46,6 +43,9 @@ def _report(event: str, **details: Any) -> None:
 
 
 _GPU_LOCK = _take_own_gpus()
+_GUARD = sys.modules["wheelgrid_import_guard"]
+# pytest has put its own finder first by now.
+_GUARD.install()
 _phases: list[pytest.TestReport] = []
 
 
@@ -60,11 +60,8 @@ def _is_named(test_id: str, entry: str) -> bool:
     path, _, inner = test_id.partition("::")
     wanted_path, _, wanted = entry.partition("::")
     if not entry.endswith(".py") and "/" not in wanted_path and not wanted and entry != Path(path).stem:
-        wanted_path, wanted, inner = (
-            "*",
-            entry,
-            inner if inner.startswith(entry) else inner.rpartition("::")[2],
-        )
+        wanted_path, wanted = "*", entry
+        inner = inner if inner.startswith(entry) else inner.rpartition("::")[2]
     in_file = any(fnmatchcase(text, wanted_path) for text in (path, Path(path).name, Path(path).stem))
     within = inner == wanted or inner.startswith((f"{wanted}::", f"{wanted}["))
     return in_file and (not wanted or within or ("*" in wanted and fnmatchcase(inner, wanted)))
@@ -116,7 +113,9 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, Any, Any]:
     result = yield
     worst = next((phase for outcome in ("failed", "skipped") for phase in _phases if phase.outcome == outcome), None)
     seconds = sum(phase.duration for phase in _phases)
-    _finish(_id_of(item), worst.outcome if worst else "passed", worst, seconds, dict(item.user_properties))
+    # pytest-rerunfailures and pytest-retry give a try that they repeat one of these outcomes.
+    flaky = not worst and any(str(phase.outcome) in ("rerun", "retried") for phase in _phases)
+    _finish(_id_of(item), worst.outcome if worst else "passed", worst, seconds, dict(item.user_properties), flaky)
     return result
 
 
@@ -124,7 +123,9 @@ def pytest_runtest_logreport(report: pytest.TestReport) -> None:
     _phases.append(report)
 
 
-def _finish(test_id: str, outcome: str, report: Any, seconds: float, properties: dict[str, Any]) -> None:
+def _finish(
+    test_id: str, outcome: str, report: Any, seconds: float, properties: dict[str, Any], flaky: bool = False
+) -> None:
     explanation = report.longrepr if report else None
     crash = getattr(explanation, "reprcrash", None)
     text = str(explanation[2] if isinstance(explanation, tuple) else explanation or "")
@@ -134,6 +135,7 @@ def _finish(test_id: str, outcome: str, report: Any, seconds: float, properties:
         "result",
         id=test_id,
         outcome=outcome,
+        flaky=flaky,
         seconds=seconds,
         message=" ".join(message.strip().splitlines()[:1])[:500],
         where=f"{crash.path}:{crash.lineno}" if crash else "",
@@ -143,7 +145,7 @@ def _finish(test_id: str, outcome: str, report: Any, seconds: float, properties:
 
 
 def pytest_sessionfinish() -> None:
-    for name, file in list(sys.modules["wheelgrid_import_guard"].strays().items())[:1]:
+    for name, file in list(_GUARD.strays().items())[:1]:
         _report(
             "problem",
             text=f"The tests imported {name} from the checkout ({file}), not from the wheel.\n"

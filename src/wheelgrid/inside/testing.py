@@ -10,11 +10,9 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from .batch import Batch, pytest_options, run_batch
 from .preflight import check_driver, check_imports
-from .pytest_run import Attempt, attempt
-from .workspace import Result, Workspace, say, shell_arguments
-
-_NO_TESTS_COLLECTED = 5
+from .workspace import Result, Workspace
 
 
 def run_suite(workspace: Workspace) -> Result:
@@ -23,7 +21,7 @@ def run_suite(workspace: Workspace) -> Result:
     _install_helpers(workspace)
     workspace.env["CUDA_VISIBLE_DEVICES"] = ",".join(job["gpu_groups"])
     if job["shell"]:
-        plain = shlex.join(["pytest", *_pytest_options(workspace), *(job["only"] or job["paths"])])
+        plain = shlex.join(["pytest", *pytest_options(workspace), *(job["only"] or job["paths"])])
         workspace.env.update(
             WHEELGRID_JUNIT=f"{workspace.root}/tmp/junit.xml", WHEELGRID_FILE=" ".join(job["paths"][:1])
         )
@@ -42,17 +40,12 @@ def run_suite(workspace: Workspace) -> Result:
         "problems": [problem for batch in batches for problem in batch.problems],
         "skip_entries_used": sorted({entry for batch in batches for entry in batch.skip_entries_used}),
         "empty_paths": [path for path in job["paths"] if not any(_touches(batch, path) for batch in batches)],
-        "unexplained_exit": next((batch.exit_code for batch in batches if _exit_is_unexplained(batch)), 0),
+        "unexplained_exit": next((batch.unexplained_exit for batch in batches if batch.unexplained_exit), 0),
     }
 
 
-def _touches(batch: Attempt, path: str) -> bool:
+def _touches(batch: Batch, path: str) -> bool:
     return any(test_id.startswith(path) for test_id in batch.outcomes)
-
-
-def _exit_is_unexplained(batch: Attempt) -> bool:
-    failed = any(outcome["outcome"] == "failed" or outcome.get("flaky") for outcome in batch.outcomes.values())
-    return batch.exit_code not in (0, _NO_TESTS_COLLECTED) and not failed
 
 
 def _install_helpers(workspace: Workspace) -> None:
@@ -60,86 +53,33 @@ def _install_helpers(workspace: Workspace) -> None:
     shutil.copy(here / "pytest_plugin.py", workspace.site / "wheelgrid_pytest.py")
     shutil.copy(here / "import_guard.py", workspace.site / "wheelgrid_import_guard.py")
     (workspace.site / "wheelgrid.pth").write_text("import wheelgrid_import_guard as guard; guard.install()\n")
-    workspace.env.update(WHEELGRID_MODULES=",".join(workspace.job["modules"]), WHEELGRID_SOURCE=str(workspace.source))
+    # Folders, since a suite may name more files than a variable holds.
+    paths = (workspace.source / path.partition("::")[0] for path in workspace.job["paths"])
+    workspace.env.update(
+        WHEELGRID_MODULES=",".join(workspace.job["modules"]),
+        WHEELGRID_SOURCE=str(workspace.source),
+        WHEELGRID_TEST_FOLDERS="\n".join(sorted({str(path if path.is_dir() else path.parent) for path in paths})),
+    )
 
 
-def _run_batches(workspace: Workspace) -> list[Attempt]:
+def _run_batches(workspace: Workspace) -> list[Batch]:
     job = workspace.job
     groups = job["gpu_groups"]
     if job["isolate"] != "file":
-        return [_run_batch(workspace, job["paths"], groups)]
+        return [run_batch(workspace, job["paths"], groups)]
     free: queue.Queue[list[str]] = queue.Queue()
     for devices in [[group] for group in groups] or [[]] * job["workers"]:
         free.put(devices)
 
-    def run_file(path: str) -> Attempt:
+    def run_file(path: str) -> Batch:
         devices = free.get()
         try:
-            return _run_batch(workspace, [path], devices)
+            return run_batch(workspace, [path], devices)
         finally:
             free.put(devices)
 
     with ThreadPoolExecutor(free.qsize()) as pool:
         return list(pool.map(run_file, job["paths"]))
-
-
-def _pytest_options(workspace: Workspace) -> list[str]:
-    job = workspace.job
-    return [*(["-m", job["markers"]] if job["markers"] else []), *job["args"]]
-
-
-def _run_batch(workspace: Workspace, paths: list[str], groups: list[str]) -> Attempt:
-    """Runs until every test has an outcome: again after a crash, and again for each retry."""
-    job = workspace.job
-    devices = ",".join(groups)
-    env = {**workspace.env, "CUDA_VISIBLE_DEVICES": devices, "WHEELGRID_GPUS": devices}
-    if job["command"]:
-        arguments = shell_arguments(job["command"])
-        env.update(PYTEST_PLUGINS="wheelgrid_pytest", WHEELGRID_FILE=paths[0] if paths else "")
-    else:
-        workers = 1 if job["isolate"] == "file" else len(groups) or job["workers"]
-        arguments = [
-            *(
-                f"{workspace.root}/env/bin/pytest",
-                "-p",
-                "wheelgrid_pytest",
-                "--continue-on-collection-errors",
-            ),
-            *(["-n", str(workers)] if workers > 1 else []),
-            *_pytest_options(workspace),
-            *paths,
-        ]
-    say(f"+ {job['command'] or shlex.join(['pytest', *arguments[1:]])}")
-    settings = {key: job[key] for key in ("skipped_files", "skipped_tests", "only")}
-    total = Attempt()
-
-    def run_except(done: list[str]) -> Attempt:
-        latest = attempt(workspace, arguments, env, {**settings, "gpu_groups": groups, "done": done})
-        total.collected |= latest.collected
-        total.skip_entries_used |= latest.skip_entries_used
-        total.problems += latest.problems
-        total.exit_code = latest.exit_code
-        return latest
-
-    while True:
-        known = len(total.outcomes)
-        latest = run_except(list(total.outcomes))
-        total.outcomes.update(latest.outcomes)
-        unfinished = not total.collected or total.collected - total.outcomes.keys()
-        if not (latest.died and unfinished and len(total.outcomes) > known) or job["command"]:
-            break
-    for _ in range(job["retries"]):
-        failed = {test_id for test_id, outcome in total.outcomes.items() if outcome["outcome"] == "failed"}
-        if failed:
-            for test_id, outcome in run_except(list(total.outcomes.keys() - failed)).outcomes.items():
-                if test_id in failed and outcome["outcome"] == "passed":
-                    total.outcomes[test_id] = {**total.outcomes[test_id], "outcome": "passed", "flaky": True}
-                total.outcomes.setdefault(test_id, outcome)
-    if never_ran := sorted(total.collected - total.outcomes.keys()):
-        total.problems.append(f"pytest stopped early: {len(never_ran)} tests never ran, such as {never_ran[0]}.")
-    if job["command"] and not total.outcomes and not total.exit_code and job["isolate"] == "file":
-        total.problems.append(f"The command reported no test for {paths[0]}.\nCheck that it writes {{junit}}.")
-    return total
 
 
 def _start_coverage(workspace: Workspace) -> None:
@@ -154,10 +94,6 @@ def _start_coverage(workspace: Workspace) -> None:
 def _combine_coverage(workspace: Workspace) -> None:
     """The folder outlives each suite, so the last report covers them all."""
     settings = workspace.env.pop("COVERAGE_PROCESS_START")
-    for arguments in (
-        ["combine", "--append"],
-        ["xml", "-o", f"{workspace.root}/coverage/coverage.xml"],
-        ["report"],
-    ):
+    for arguments in (["combine", "--append"], ["xml", "-o", f"{workspace.root}/coverage/coverage.xml"], ["report"]):
         command = [workspace.python, "-m", "coverage", *arguments, f"--rcfile={settings}"]
         subprocess.run(command, cwd=workspace.site, env=workspace.env)

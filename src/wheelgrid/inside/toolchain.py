@@ -50,15 +50,8 @@ def wrap_compilers(workspace: Workspace) -> None:
         "root": str(root),
         "path": search,
         "ccache": _working_ccache(workspace, search) if workspace.job["compiler"]["cache"] else None,
-        "moves": [
-            (str(workspace.site), f"{root}/site"),
-            *([(f"{root}/cuda", str(cuda_home))] if cuda_home else []),
-        ],
-        "python_includes": [
-            sysconfig.get_path("include"),
-            f"{sys.base_prefix}/include",
-            f"{root}/env/include",
-        ],
+        "moves": [(str(workspace.site), f"{root}/site"), *([(f"{root}/cuda", str(cuda_home))] if cuda_home else [])],
+        "python_includes": [sysconfig.get_path("include"), f"{sys.base_prefix}/include", f"{root}/env/include"],
     }
     (root / "tools/compiler.json").write_text(json.dumps(settings))
     # A ccache that the package adds itself would not see all that decides an object.
@@ -94,12 +87,7 @@ def _drop_conda_flags(env: dict[str, str]) -> None:
 def _find_toolkit(workspace: Workspace) -> Path:
     env, wanted = workspace.env, workspace.job["cuda_version"]
     on_path = shutil.which("nvcc", path=env["PATH"])
-    homes = [
-        env.get("CUDA_HOME"),
-        f"/usr/local/cuda-{wanted}",
-        "/usr/local/cuda",
-        on_path and Path(on_path).parents[1],
-    ]
+    homes = [env.get("CUDA_HOME"), f"/usr/local/cuda-{wanted}", "/usr/local/cuda", on_path and Path(on_path).parents[1]]
     releases: dict[str, Path] = {}
     for home in (Path(home) for home in homes if home and Path(home, "bin/nvcc").exists()):
         output = subprocess.run([home / "bin/nvcc", "--version"], env=env, capture_output=True, text=True).stdout

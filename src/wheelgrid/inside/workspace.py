@@ -138,7 +138,7 @@ class Workspace:
                 "Take out the command that installs it; wheelgrid has done that."
             )
         now = self._stat_framework()
-        for name in sorted(name for name, status in self._framework_files.items() if now.get(name) != status):
+        if name := min((name for name, status in self._framework_files.items() if now.get(name) != status), default=""):
             raise ProblemError(f"{locked} was changed during {after}: {name}.\nLeave the framework's files alone.")
         locate = "import importlib.util as u, sys; print(*(u.find_spec(n).origin for n in sys.argv[1:]), sep='\\n')"
         located = subprocess.run(

@@ -1,21 +1,19 @@
 """Choosing one framework version for all the cells that share a specifier."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from email.utils import parsedate_to_datetime
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 
 from wheelgrid.errors import CellError
-from wheelgrid.lock.index import Link, Target
 from wheelgrid.network import Network
 from wheelgrid.records import Pin
+from wheelgrid.words import listing
 
-_CUDA_LABEL = re.compile(r"(cu[0-9]{3}|cpu)(\..+)?")
 _LONG_AGO = datetime.min.replace(tzinfo=UTC)
 
 
@@ -23,32 +21,6 @@ _LONG_AGO = datetime.min.replace(tzinfo=UTC)
 class Choice:
     pins: dict[str, Pin]
     note: str | None = None
-
-
-def wheels_for(links: Iterable[Link], target: Target, cuda: str, specifier: SpecifierSet) -> dict[Version, Pin]:
-    """The best wheel of each version that fits a cell.
-
-    PyTorch labels one release +cu129 on one index and +cu130 on the next, so the keys leave that label out.
-    """
-    ranks = target.tag_ranks()
-    exact = any(clause.operator in ("==", "===") and "*" not in clause.version for clause in specifier)
-    fitting = []
-    for link in links:
-        label = _CUDA_LABEL.fullmatch(link.version.local or "")
-        rank = link.rank(ranks)
-        if rank is None or (link.yanked and not exact) or not specifier.contains(link.version, prereleases=True):
-            continue
-        if (label and label[1] not in (cuda, "cpu")) or not _supports(link, target.python):
-            continue
-        version = Version(link.version.public) if label else link.version
-        fitting.append(((bool(label and label[1] == cuda), -rank, link.build), version, link.pin))
-    return {version: pin for _, version, pin in sorted(fitting, key=lambda item: item[0])}
-
-
-def _supports(link: Link, python: str) -> bool:
-    with suppress(InvalidSpecifier):
-        return any(SpecifierSet(link.requires_python or "").contains(f"{python}.{patch}") for patch in (0, 99))
-    return True
 
 
 def choose_newest(
@@ -82,8 +54,7 @@ def _why_not_newer(
     newest = max(versions | {chosen})
     lagging = [cell for cell, offer in offers.items() if newest not in offer]
     if newest.public != chosen.public and lagging:
-        more = f" and {len(lagging) - 3} more" if len(lagging) > 3 else ""
-        return f"{wanted} is held back at {chosen}: {newest} has no wheel for {', '.join(lagging[:3])}{more}."
+        return f"{wanted} is held back at {chosen}: {newest} has no wheel for {listing(lagging, 3)}."
     latest = max(versions | {chosen}, key=lambda version: (date_in(str(version)) or date.min, version))
     if (built := date_in(str(chosen))) and built < (date_in(str(latest)) or built):
         return f"{wanted}: {chosen} is the highest version, but {latest} was built later; framework.version picks."

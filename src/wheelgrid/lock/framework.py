@@ -45,8 +45,7 @@ def inspect(machine: Machine, pin: Pin, *, needed: bool) -> tuple[Pin, Metadata]
         raise CellError(f"{pin.url} holds {metadata.name}, not {pin.name}.", "Correct the [framework] table.")
     if pin.version and pin.version != metadata.version:
         raise CellError(
-            f"{pin.filename} holds version {metadata.version}.",
-            "Name a wheel whose bytes change as framework.url.",
+            f"{pin.filename} holds version {metadata.version}.", "Name a wheel whose bytes change as framework.url."
         )
     return pin.changed(version=metadata.version), metadata
 

@@ -119,8 +119,7 @@ def _read_page(network: Network, url: str, project: str, *, last: bool) -> list[
             return _parse(response.content, response.url, project, "json" in response.headers.get("Content-Type", ""))
     except Exception as error:
         raise InfrastructureError(
-            f"{url} did not send a whole index page ({type(error).__name__}).",
-            "Check the address, or try again.",
+            f"{url} did not send a whole index page ({type(error).__name__}).", "Check the address, or try again."
         ) from error
 
 

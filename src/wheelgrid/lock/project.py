@@ -15,6 +15,7 @@ from wheelgrid.config.settings import CellSettings, Stage, Suite
 from wheelgrid.config.table import read_toml
 from wheelgrid.errors import ConfigError
 from wheelgrid.frameworks import framework_named
+from wheelgrid.imports import imports_in, parse
 
 _SETUPTOOLS = "setuptools.build_meta:__legacy__"
 # Programs that a matrix's command calls by name, and the package that brings each.
@@ -109,41 +110,25 @@ def _setuptools_requires(project: Project, script: str | None) -> Iterator[str]:
         config = configparser.ConfigParser(interpolation=None)
         config.read(project.folder / "setup.cfg", encoding="utf-8")
         declared += config.get("options", "setup_requires").splitlines()
-    for node in _syntax_of(project.folder / (script or "setup.py")):
+    path = project.folder / (script or "setup.py")
+    syntax = parse(path.read_bytes() if path.is_file() else b"")
+    for node in ast.walk(syntax):
         if isinstance(node, ast.keyword) and node.arg == "setup_requires":
             with suppress(ValueError, TypeError):
                 value = ast.literal_eval(node.value)
                 declared += value.splitlines() if isinstance(value, str) else map(str, value)
-        elif script or not project.declares_build_requires:
-            for module in _modules_imported_by(node):
-                declared += _IMPORTED.get(module.partition(".")[0], ())
+    if script or not project.declares_build_requires:
+        declared += [package for module in imports_in(syntax, optional=True) for package in _IMPORTED.get(module, ())]
     for text in declared:
         with suppress(InvalidRequirement):
             yield str(Requirement(text))
-
-
-def _syntax_of(script: Path) -> list[ast.AST]:
-    try:
-        return list(ast.walk(ast.parse(script.read_bytes())))
-    except (OSError, SyntaxError, ValueError):
-        return []
-
-
-def _modules_imported_by(node: ast.AST) -> list[str]:
-    if isinstance(node, ast.Import):
-        return [alias.name for alias in node.names]
-    return [node.module] if isinstance(node, ast.ImportFrom) and node.module and not node.level else []
 
 
 def suite_requirements(suite: Suite, project: Project) -> tuple[str, ...]:
     parallel = suite.workers > 1 and suite.isolate != "file" and not suite.command
     xdist = parallel or any(re.match(r"-n|--numprocesses", argument) for argument in suite.args)
     extras = {"pytest-xdist": xdist, "coverage>=7.10": suite.coverage}
-    tools = (
-        "pytest",
-        *(name for name, needed in extras.items() if needed),
-        *_called_by(suite, suite.command),
-    )
+    tools = ("pytest", *(name for name, needed in extras.items() if needed), *_called_by(suite, suite.command))
     return (*tools, *suite.requires, *project.dependencies)
 
 

@@ -26,7 +26,7 @@ _UV_GLIBC_MINORS = (17, 28, *range(31, 41))
 
 
 @dataclass(frozen=True)
-class Request:
+class Needs:
     target: Target
     requirements: tuple[str, ...]
     framework: Metadata | None = None
@@ -34,22 +34,22 @@ class Request:
     constraints: tuple[Pin, ...] = ()
 
 
-def resolve(machine: Machine, request: Request) -> tuple[Pin, ...]:
-    """Every package that the request needs, the framework aside. Only wheels count, so no code runs."""
-    if not request.requirements and not (request.framework and request.framework.requires):
+def resolve(machine: Machine, needs: Needs) -> tuple[Pin, ...]:
+    """Every package that is needed, the framework aside. Only wheels count, so no code runs."""
+    if not needs.requirements and not (needs.framework and needs.framework.requires):
         return ()
     with machine.cache.scratch() as scratch:
-        lines = list(request.requirements)
+        lines = list(needs.requirements)
         rivals: set[str] = set()
-        if framework := request.framework:
+        if framework := needs.framework:
             lines.append(f"{framework.name} @ {_write_stand_in(framework, scratch).as_uri()}")
             rivals = set(framework_named(framework.name).distributions) - {framework.name}
         (scratch / "requirements.in").write_text("\n".join(lines))
         (scratch / "excludes.in").write_text("\n".join(rivals))
-        (scratch / "constraints.in").write_text("\n".join(f"{p.name}=={p.version}" for p in request.constraints))
-        packages = tomllib.loads(_run_uv(machine, request, scratch)).get("packages", [])
-        skipped = request.framework and request.framework.name
-        return tuple(_pin(machine, p, request.target, scratch) for p in packages if p["name"] != skipped)
+        (scratch / "constraints.in").write_text("\n".join(f"{p.name}=={p.version}" for p in needs.constraints))
+        packages = tomllib.loads(_run_uv(machine, needs, scratch)).get("packages", [])
+        skipped = needs.framework and needs.framework.name
+        return tuple(_pin(machine, p, needs.target, scratch) for p in packages if p["name"] != skipped)
 
 
 def requirements_text(framework: Pin | None, packages: Iterable[Pin]) -> str:
@@ -73,10 +73,10 @@ def _write_stand_in(framework: Metadata, folder: Path) -> Path:
     return path
 
 
-def _run_uv(machine: Machine, request: Request, scratch: Path) -> str:
-    target, network = request.target, machine.network
+def _run_uv(machine: Machine, needs: Needs, scratch: Path) -> str:
+    target, network = needs.target, machine.network
     minor = max((m for m in _UV_GLIBC_MINORS if m <= int(target.glibc.split(".")[1])), default=17)
-    folders, indexes = _sort_indexes(request.indexes)
+    folders, indexes = _sort_indexes(needs.indexes)
     command = [
         *(uv.find_uv_bin(), "pip", "compile", "requirements.in", "--format=pylock.toml", "--quiet"),
         *("--constraints=constraints.in", "--excludes=excludes.in", "--only-binary=:all:", "--no-config"),
@@ -101,7 +101,7 @@ def _run_uv(machine: Machine, request: Request, scratch: Path) -> str:
     machine.check_stop()
     if result.returncode:
         cause = explain_text(machine.redact(result.stderr), result.returncode)
-        if cause.text.startswith("no network"):
+        if cause.offline:
             # The usual advice is about containers, and this ran on the host.
             raise InfrastructureError(cause.text.splitlines()[0], "Check this host's network and proxy.")
         raise (InfrastructureError if cause.infrastructure else CellError)(cause.text)

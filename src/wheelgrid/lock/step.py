@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from packaging.utils import canonicalize_name
-from packaging.version import Version
 
 from wheelgrid.config.settings import Stage
 from wheelgrid.errors import CellError, ConfigError, InfrastructureError, WheelgridError
 from wheelgrid.files import sha256_of_value
 from wheelgrid.frameworks import read_specifier
 from wheelgrid.images.recipe import DEFAULT_GLIBC, default_recipe, reference_to
-from wheelgrid.lock.choose import choose_newest, wheels_for
+from wheelgrid.lock.choose import choose_newest
 from wheelgrid.lock.framework import inspect
 from wheelgrid.lock.index import Target, filename_in, list_wheels
+from wheelgrid.lock.offers import index_of, require_offers
 from wheelgrid.lock.project import build_requirements, read_project, suite_requirements
-from wheelgrid.lock.resolve import Request, resolve
+from wheelgrid.lock.resolve import Needs, resolve
 from wheelgrid.machine import Machine
 from wheelgrid.network import as_url
 from wheelgrid.records import Cell, CellLock, Environment, Lock, Pin, Plan, Recipe
@@ -30,31 +30,16 @@ from wheelgrid.wheelfile import Metadata
 Result = TypeVar("Result")
 # That of manylinux_2_28, for an image that is not at hand. Each cell checks that it really has this much.
 ASSUMED_GLIBC = "2.28"
-# A framework's platform tag is not held against it: there is no older wheel to fall back on.
-ANY_GLIBC = "2.99"
 
 
 def make_lock(
-    plan: Plan,
-    needed: Collection[str],
-    checkout: Path,
-    machine: Machine,
-    runtime: Runtime,
-    earlier: Lock | None = None,
+    plan: Plan, needed: Collection[str], checkout: Path, machine: Machine, runtime: Runtime, earlier: Lock | None = None
 ) -> Lock:
     """Locks all the event's cells. Only the `needed` ones have their framework downloaded.
 
     With `earlier`, its choices stand, except for environments that now ask for other packages or images.
     """
     return _Locker(plan, frozenset(needed), checkout, machine, runtime, earlier).lock()
-
-
-def offered_wheels(cell: Cell, checkout: Path, machine: Machine, specifier: str = "") -> dict[Version, Pin]:
-    """Each version of the framework that the cell's index has a wheel of for this cell."""
-    framework = cell.settings.framework
-    index = as_url(framework.index, checkout) if framework.index else machine.network.default_index
-    links = list_wheels(machine.network, index, framework.package or "")
-    return wheels_for(links, Target(cell.python, cell.arch, ANY_GLIBC), cell.cuda, read_specifier(specifier))
 
 
 class _Locker:
@@ -166,23 +151,10 @@ class _Locker:
         name, specifier = framework.package or "", read_specifier(framework.version)
         offers = {}
         for cell in cells:
-            named = cell.settings.framework.index
-            index = as_url(named, self._checkout) if named else network.default_index
+            index = index_of(cell, self._checkout, network)
             links = self._once((index, name), partial(list_wheels, network, index, name))
-            if not links:
-                raise CellError(
-                    f"{index} has no wheel of {name}.",
-                    "Check framework.index; no other index is ever asked for it.",
-                )
             key = (index, name, specifier, cell.python, cell.arch, cell.cuda)
-            target = Target(cell.python, cell.arch, ANY_GLIBC)
-            offers[cell.id] = self._once(key, partial(wheels_for, links, target, cell.cuda, specifier))
-            if not offers[cell.id]:
-                raise CellError(
-                    f"{index} has no wheel of {name}{specifier} for {cell.id}; "
-                    f"its highest version is {max(link.version for link in links)}.",
-                    "Exclude that cell, or give it another framework.version in an [[override]].",
-                )
+            offers[cell.id] = self._once(key, partial(require_offers, links, cell, index))
         releases_first = not framework.index and not specifier.prereleases
         choice = choose_newest(offers, f"{name}{specifier}", network, releases_first=releases_first)
         self._notes.update(filter(None, [choice.note]))
@@ -208,8 +180,8 @@ class _Locker:
         image, glibc = self._image(cell, named)
         glibc = stage.glibc or (None if stage.image else build.glibc) or glibc
         urls = tuple(as_url(index, self._checkout) for index in indexes)
-        request = Request(Target(cell.python, cell.arch, glibc), tuple(sorted(set(requirements))), framework, urls)
-        packages = self._once(request, partial(resolve, self._machine, request))
+        needs = Needs(Target(cell.python, cell.arch, glibc), tuple(sorted(set(requirements))), framework, urls)
+        packages = self._once(needs, partial(resolve, self._machine, needs))
         return Environment(image=image, glibc=glibc, asked_sha256=asked, packages=packages)
 
     def _image(self, cell: Cell, named: str | None) -> tuple[str | None, str]:
@@ -232,9 +204,4 @@ class _Locker:
 
 def _group_of(cell: Cell) -> Hashable:
     framework = cell.settings.framework
-    return (
-        "group",
-        canonicalize_name(framework.package or ""),
-        read_specifier(framework.version),
-        framework.url,
-    )
+    return ("group", canonicalize_name(framework.package or ""), read_specifier(framework.version), framework.url)

@@ -28,6 +28,8 @@ class NightCell(Value):
     all_dependencies: bool = True
     # The name and digest of a published wheel that was tested in place of a build.
     published: str | None = None
+    # What the last good framework said of a failure, if it was asked.
+    blame: str | None = None
 
 
 class Night(Value):
@@ -35,6 +37,7 @@ class Night(Value):
     # Its run folder's name. Old ones are removed, and the night stays.
     run: str
     cells: dict[str, NightCell]
+    warnings: tuple[str, ...] = ()
 
 
 class History(Document):
@@ -62,7 +65,7 @@ def read_history(folder: Path) -> History:
     return History.read(folder / HISTORY) if (folder / HISTORY).is_file() else History()
 
 
-def night_cell(record: CellRecord, lock: Lock | None) -> NightCell:
+def night_cell(record: CellRecord, lock: Lock | None, blame: str | None = None) -> NightCell:
     locked = lock.cells.get(record.id) if lock else None
     environments = [*filter(None, [locked.build, *locked.suites.values()] if locked else [])]
     pins = [pin for group in (*(e.packages for e in environments), *record.dependencies.values()) for pin in group]
@@ -80,6 +83,7 @@ def night_cell(record: CellRecord, lock: Lock | None) -> NightCell:
         dependencies=dict(sorted(versions.items())),
         all_dependencies=bool(record.dependencies),
         published=f"{wheel.name} ({wheel.sha256[:10]})" if wheel and wheel.key is None else None,
+        blame=blame,
     )
 
 

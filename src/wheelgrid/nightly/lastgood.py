@@ -37,7 +37,7 @@ def find_last_good(planned: Planned) -> Path | None:
     why_not = "No green run has left a lock yet"
     if (path := last_good_file(planned)).is_file():
         known = Lock.read(path).cells
-        unfit = [cell_id for cell_id in planned.selected if not _fits(known.get(cell_id), planned.plan.cell(cell_id))]
+        unfit = [cell.id for cell in planned.cells if not _fits(known.get(cell.id), cell)]
         if not unfit:
             return path
         why_not = f"The last good lock has no fitting framework for {unfit[0]}"

@@ -1,7 +1,7 @@
 """One night's run, fit for a crontab line."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
@@ -11,48 +11,49 @@ from filelock import FileLock, Timeout
 
 from wheelgrid import flow
 from wheelgrid.cache.gc import trim
-from wheelgrid.cellwork import start_record
+from wheelgrid.cellwork import start_record, verdict_on
 from wheelgrid.config.matrix import find_matrix_file
 from wheelgrid.errors import CellError, ConfigError, InfrastructureError
 from wheelgrid.files import remove_tree
-from wheelgrid.frameworks import read_specifier
+from wheelgrid.frameworks import is_exact, read_specifier
+from wheelgrid.images import pulled
 from wheelgrid.lock.choose import date_in
 from wheelgrid.nightly.history import (
     HISTORY,
     MAX_NIGHTS,
     History,
     Night,
-    Trend,
     night_cell,
     read_history,
     stale_cells,
-    trends,
 )
 from wheelgrid.nightly.lastgood import history_folder
 from wheelgrid.publish.published import fetch_last_published
 from wheelgrid.records import CellRecord, Lock, Plan
+from wheelgrid.replay.blame import assign_blame
 from wheelgrid.request import Planned, Request, matrix_name, plan_run
 from wheelgrid.source.git import find_checkout
 
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
-@dataclass(frozen=True, repr=False)
-class NightReport:
-    outcome: flow.Outcome
-    history: History
-    trends: tuple[Trend, ...]
-    warnings: tuple[str, ...]
+@dataclass(frozen=True)
+class NightOptions:
+    published: bool
+    blame: bool
+    # The number of nights whose run folders stay on disk.
+    keep: int
+    max_age: timedelta
 
 
-def run_night(request: Request, now: datetime, *, published: bool, keep: int, max_age: timedelta) -> NightReport:
-    """`keep` is the number of nights whose run folders stay on disk."""
+def run_night(request: Request, now: datetime, options: NightOptions) -> tuple[flow.Outcome, History]:
+    """The history ends with this night."""
     environ = {**request.environ, "PATH": f"{request.environ.get('PATH') or os.defpath}:{_USUAL_PATH}"}
     checkout = find_checkout(request.source)
     matrix_file = find_matrix_file(checkout, request.path(request.matrix, "WHEELGRID_MATRIX"))
     folder = history_folder(environ, checkout, matrix_name(matrix_file, checkout))
-    with _alone(folder), _tidying(request, folder, keep):
-        history = read_history(folder)
+    with _alone(folder), _tidying(request, folder, options.keep):
+        earlier = read_history(folder).nights
         named = request.named_folder()
         if named and (named.path / HISTORY).exists():
             raise ConfigError(
@@ -61,18 +62,25 @@ def run_night(request: Request, now: datetime, *, published: bool, keep: int, ma
             )
         run_dir = named.path if named else folder / "nights" / f"{now:%Y%m%d-%H%M%S-%f}"
         planned = plan_run(replace(request, environ=environ, event="schedule", run_dir=run_dir))
-        outcome = _evaluate(planned, published)
-        lock = planned.folder.read_lock() if planned.folder.lock_file.is_file() else None
-        cells = {record.id: night_cell(record, lock) for record in outcome.records}
-        nights = (*history.nights, Night(started=now, run=run_dir.name, cells=cells))
-        history = History(nights=nights[-MAX_NIGHTS:])
+        outcome = _evaluate(planned, options.published)
+        if options.blame:
+            outcome = assign_blame(outcome)
+        history = History(nights=(*earlier, _sum_up(outcome, earlier, now, options.max_age))[-MAX_NIGHTS:])
         history.write(folder / HISTORY)
         # So that the run folder's report tells the whole story on any machine.
         history.write(run_dir / HISTORY)
-    stale = stale_cells(history.nights, (cell.id for cell in planned.plan.cells), now, max_age)
-    warnings = _old_frameworks(planned.plan, lock, now, max_age) if lock else []
+    return outcome, history
+
+
+def _sum_up(outcome: flow.Outcome, earlier: Sequence[Night], now: datetime, max_age: timedelta) -> Night:
+    folder, plan = outcome.planned.folder, outcome.planned.plan
+    lock = folder.read_lock() if folder.lock_file.is_file() else None
+    cells = {record.id: night_cell(record, lock, outcome.blame.get(record.id)) for record in outcome.records}
+    night = Night(started=now, run=folder.path.name, cells=cells)
+    stale = stale_cells((*earlier, night), (cell.id for cell in plan.cells), now, max_age)
+    warnings = _old_frameworks(plan, lock, now, max_age) if lock else []
     warnings += [f"{cell} has neither passed nor failed for {days} days." for cell, days in stale.items()]
-    return NightReport(outcome, history, tuple(trends(history.nights)), tuple(warnings))
+    return night.changed(warnings=tuple(warnings))
 
 
 @contextmanager
@@ -96,6 +104,7 @@ def _tidying(request: Request, folder: Path, keep: int) -> Iterator[None]:
         for old in sorted(folder.glob("nights/*"))[:-keep]:
             remove_tree(old)
         trim(machine.cache.root, machine.runner.cache_size)
+        pulled.remove_unused(machine)
 
 
 def _evaluate(planned: Planned, published: bool) -> flow.Outcome:
@@ -116,7 +125,7 @@ def _test_published(planned: Planned) -> flow.Outcome:
     wheels: dict[str, Path] = {}
     records: dict[str, CellRecord] = {}
     with machine.cache.scratch() as scratch:
-        for cell in map(plan.cell, planned.selected):
+        for cell in planned.cells:
             offering = [p for p in plan.publications if cell.id in p.to and (p.latest or "{commit}" not in p.entry.to)]
             try:
                 if offering:
@@ -128,9 +137,7 @@ def _test_published(planned: Planned) -> flow.Outcome:
                     reason = "no [[publish]] entry keeps a latest wheel for it"
                     records[cell.id] = start_record(planned.folder, plan, cell, status="skipped", reason=reason)
             except (CellError, InfrastructureError) as error:
-                status = "failed" if isinstance(error, CellError) else "error"
-                cause = machine.redact(str(error))
-                records[cell.id] = start_record(planned.folder, plan, cell, status=status, step="build", cause=cause)
+                records[cell.id] = start_record(planned.folder, plan, cell, step="build", **verdict_on(error, machine))
         if not wheels and all(record.status == "skipped" for record in records.values()):
             raise ConfigError("No [[publish]] entry keeps a latest wheel for these cells.", "Give one a `latest`.")
         tested = flow.test_wheels(replace(planned, selected=tuple(wheels)), lambda cell: wheels[cell.id])
@@ -144,7 +151,7 @@ def _old_frameworks(plan: Plan, lock: Lock, now: datetime, max_age: timedelta) -
     for cell in (cell for cell in plan.cells if cell.id in lock.cells):
         pin, wanted = lock.cells[cell.id].framework, read_specifier(cell.settings.framework.version)
         # A cell that is held at one version is meant to grow old.
-        if not pin or any(clause.operator in ("==", "===") and "*" not in clause.version for clause in wanted):
+        if not pin or is_exact(wanted):
             continue
         if built := date_in(pin.version) or (pin.uploaded and pin.uploaded.astimezone(UTC).date()):
             ages[f"{pin.name} {pin.version}"] = now.date() - built

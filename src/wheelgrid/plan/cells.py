@@ -108,8 +108,4 @@ def _without_other_address(merged: Mapping[str, Any], tables: dict[str, Any]) ->
 
 
 def _fold_extras(stage: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        **stage,
-        "requires": [*stage.get("requires", []), *stage.get("requires-extra", [])],
-        "requires-extra": [],
-    }
+    return {**stage, "requires": [*stage.get("requires", []), *stage.get("requires-extra", [])], "requires-extra": []}

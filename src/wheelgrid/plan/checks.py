@@ -66,17 +66,13 @@ class SettingsCheck:
             raise self._error("framework.package", "it is missing", "Name it, such as paddlepaddle-gpu.")
         if framework.package and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", framework.package):
             raise self._error(
-                "framework.package",
-                f"'{framework.package}' is not a name",
-                "A version goes in framework.version.",
+                "framework.package", f"'{framework.package}' is not a name", "A version goes in framework.version."
             )
         try:
             read_specifier(framework.version)
         except InvalidSpecifier:
             raise self._error(
-                "framework.version",
-                f"'{framework.version}' is not a specifier",
-                "Write it like '>=3.5.0.dev0'.",
+                "framework.version", f"'{framework.version}' is not a specifier", "Write it like '>=3.5.0.dev0'."
             ) from None
 
     def _stage(self, key: str, stage: Stage) -> None:
@@ -85,12 +81,10 @@ class SettingsCheck:
                 Requirement(text)
             except InvalidRequirement:
                 raise self._error(
-                    f"{key}.requires",
-                    f"'{text}' is not a requirement",
-                    "Give each its own string, like 'numpy>=2'.",
+                    f"{key}.requires", f"'{text}' is not a requirement", "Give each its own string, like 'numpy>=2'."
                 ) from None
             self._good_requirements.add(text)
-        for name in filter(is_storage_key, stage.env):
+        if name := next(filter(is_storage_key, stage.env), None):
             raise self._error(f"{key}.env", f"{name} is a storage key", "Give it to the publish job alone.")
 
     def _suite(self, key: str, suite: Suite) -> None:

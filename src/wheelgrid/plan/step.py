@@ -11,7 +11,8 @@ from wheelgrid.plan.cells import expand_axes, resolve_settings, select
 from wheelgrid.plan.checks import SettingsCheck
 from wheelgrid.plan.templates import cell_values, fill
 from wheelgrid.records import Cell, Plan, Publication
-from wheelgrid.source.state import Changes, Snapshot
+from wheelgrid.source.changes import Changes
+from wheelgrid.source.state import Snapshot
 
 
 def make_plan(

@@ -16,11 +16,10 @@ FRAMEWORK_VERSION = "{framework_version}"
 
 
 def cell_values(cell: Mapping[str, str], commit: str, branch: str) -> dict[str, str]:
-    version = axes.cuda_version(cell["cuda"])
     return {
         **cell,
-        "cuda_version": version,
-        "cuda_major": version.split(".")[0],
+        "cuda_version": axes.cuda_version(cell["cuda"]),
+        "cuda_major": axes.cuda_major(cell["cuda"]),
         "python_tag": axes.python_tag(cell["python"]),
         "commit": commit,
         "branch": branch,

@@ -83,11 +83,8 @@ def _add_links(store: Store, folder: str, marker: Marker, links: Sequence[Link])
 
 
 def _nearest_ancestors(git: Git, commit: str) -> tuple[str, ...]:
-    # A shallow clone hides the parents from rev-list, but the commit itself still names them.
-    header = git.text("cat-file", "commit", commit).split("\n\n")[0].split("\n")
-    parents = [line.removeprefix("parent ") for line in header if line.startswith("parent ")]
     history = git.text("rev-list", f"--max-count={_ANCESTORS_KEPT}", "--skip=1", commit, "--").split()
-    return tuple(sorted({*parents, *history}))
+    return tuple(sorted({*git.parents_of(commit), *history}))
 
 
 def _markers_folder(folder: str) -> str:

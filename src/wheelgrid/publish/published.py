@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
-from packaging.utils import canonicalize_name
-
 from wheelgrid.errors import CellError
 from wheelgrid.files import write_atomically
 from wheelgrid.publish import sidecars
@@ -31,29 +29,21 @@ class _Found:
 
 
 def fetch_last_published(
-    publication: Publication,
-    cell: Cell,
-    environ: Mapping[str, str],
-    into: Path,
-    *,
-    project: str | None = None,
-    backoff: Backoff = PATIENT,
+    publication: Publication, cell: Cell, environ: Mapping[str, str], into: Path, *, backoff: Backoff = PATIENT
 ) -> Path:
-    """`project` names the package, if the caller knows it; otherwise each package's page is read."""
     text = publication.latest.get(cell.id) or publication.to.get(cell.id)
     if text is None:
         raise CellError(f"The [[publish]] entry does not select {cell.id}.", "Check the entry's `when`.")
     root = parse_folder(text, publication.entry.endpoint, environ)
     reader = open_reader(root.location, environ, backoff)
-    wanted = canonicalize_name(project) if project else None
     if publication.entry.layout == "flat":
         folders = [root.key]
     else:
-        names = [wanted] if wanted else list(_read_page(reader, root.key))
+        names = _read_page(reader, root.key)
         folders = [f"{root.key}{name}/" for name in names if re.fullmatch(r"[a-z0-9][a-z0-9-]*", name)]
     wheels = [wheel for folder in folders for wheel in _wheels_of(reader, folder, cell.id)]
     newest = {project_of(wheel.name): wheel for wheel in sorted(wheels, key=lambda wheel: wheel.order)}
-    candidates = [wheel for name, wheel in newest.items() if wanted in (None, name)]
+    candidates = list(newest.values())
     if not candidates:
         raise CellError(
             f"{root} lists no wheel that wheelgrid published for {cell.id}.",

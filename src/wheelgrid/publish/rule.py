@@ -1,11 +1,10 @@
 """The publish rule: who may write to a bucket, and what. A client that can write comes only from here."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from wheelgrid.audit.findings import listing
 from wheelgrid.errors import PublishRefusedError
 from wheelgrid.event import Event
 from wheelgrid.files import sha256_of_file
@@ -19,18 +18,14 @@ from wheelgrid.publish.store import Store
 from wheelgrid.records import CellRecord, Plan, Publication, Source
 from wheelgrid.runfolder import RunFolder
 from wheelgrid.source.state import check_head_belongs_to, take_snapshot
+from wheelgrid.words import listing
 
-_EVENT_NAMES = {
-    "pr": "a pull request",
-    "push": "a push",
-    "schedule": "a scheduled run",
-    "local": "a local run",
-}
+_EVENT_NAMES = {"pr": "a pull request", "push": "a push", "schedule": "a scheduled run", "local": "a local run"}
 _REASONS_SHOWN = 10
 
 
 @dataclass(frozen=True)
-class Run:
+class Evidence:
     """A run folder, read once, so that what is judged is what is written."""
 
     folder: RunFolder
@@ -64,21 +59,33 @@ def why_no_upload(plan: Plan, event: Event) -> str | None:
     return None
 
 
-def objections(run: Run, event: Event, checkout: Path) -> list[str]:
+def objections(run: Evidence, event: Event, checkout: Path) -> list[str]:
     """Every reason not to publish."""
     reasons = [why_no_upload(run.plan, event), *objections_to_plan(run.plan, event)]
     reasons += _objections_to_checkout(run, event, checkout)
-    required = [
-        (cell_id, publication.entry.require)
-        for publication in matching_publications(run.plan, event) or run.plan.publications
-        for cell_id in publication.to
-    ]
+    required = _required_levels(matching_publications(run.plan, event) or run.plan.publications)
     reasons += [_shortfall(cell_id, run.records.get(cell_id), level) for cell_id, level in required]
     leaving = {cell_id for cell_id, _ in required}
     for cell_id, record in run.records.items():
         if record.built and (cell_id in leaving or run.plan.shared_cache):
             reasons.append(_objection_to_record(run, cell_id, record))
     return list(dict.fromkeys(reason for reason in reasons if reason))
+
+
+def out_of_reach(run: Evidence, event: Event, coming: Collection[str], *, tested: bool) -> list[str]:
+    """The cells that will fall short of their entry even if all goes well with the `coming` ones."""
+    required = _required_levels(matching_publications(run.plan, event)) if event.kind == "push" else []
+    short = (
+        cell_id
+        for cell_id, level in required
+        if _shortfall(cell_id, run.records.get(cell_id), level)
+        and not (cell_id in coming and (tested or level == "built"))
+    )
+    return list(dict.fromkeys(short))
+
+
+def _required_levels(publications: Iterable[Publication]) -> list[tuple[str, str]]:
+    return [(cell_id, publication.entry.require) for publication in publications for cell_id in publication.to]
 
 
 def objections_to_plan(plan: Plan, event: Event) -> Iterator[str]:
@@ -99,7 +106,7 @@ def refusal(reasons: list[str]) -> PublishRefusedError:
 
 
 def open_stores(
-    run: Run,
+    run: Evidence,
     event: Event,
     checkout: Path,
     locations: set[Location],
@@ -130,7 +137,7 @@ def _changes(source: Source) -> str:
     return listing(source.changed_paths) or "see source.patch"
 
 
-def _objections_to_checkout(run: Run, event: Event, checkout: Path) -> Iterator[str]:
+def _objections_to_checkout(run: Evidence, event: Event, checkout: Path) -> Iterator[str]:
     source = take_snapshot(checkout, ignore=[run.folder.path]).source
     if source.commit != run.plan.commit:
         yield f"The checkout is at {source.commit[:12]}, but the run is of {run.plan.commit[:12]}."
@@ -155,7 +162,7 @@ def _shortfall(cell_id: str, record: CellRecord | None, level: str) -> str | Non
     return None if record.built else f"{cell_id} has no wheel that passed its audit."
 
 
-def _objection_to_record(run: Run, cell_id: str, record: CellRecord) -> str | None:
+def _objection_to_record(run: Evidence, cell_id: str, record: CellRecord) -> str | None:
     plan, wheel = run.plan, record.wheel
     assert wheel
     if record.id != cell_id:

@@ -1,12 +1,8 @@
 """The files beside a published wheel: its metadata, and the record and lock that replay it."""
 
 import hashlib
-import re
-import zipfile
-import zlib
-from pathlib import Path
 
-from wheelgrid.errors import InfrastructureError, PublishRefusedError
+from wheelgrid.errors import InfrastructureError
 from wheelgrid.files import sha256_of_value
 from wheelgrid.publish.address import NOTES
 from wheelgrid.publish.index import note_key
@@ -16,7 +12,6 @@ from wheelgrid.stored import Document, Value
 
 METADATA, RECORD, LOCK = ".metadata", ".cell.json", ".lock.json"
 SUFFIXES = (METADATA, RECORD, LOCK)
-_MAX_METADATA_BYTES = 16_000_000
 
 
 class _Wheel(Value):
@@ -31,17 +26,6 @@ class RecordHead(Document):
 
     def belongs_to(self, wheel_sha256: str, lock: bytes) -> bool:
         return (self.wheel.sha256, self.lock_sha256) == (wheel_sha256, hashlib.sha256(lock).hexdigest())
-
-
-def read_metadata(wheel: Path) -> bytes:
-    try:
-        with zipfile.ZipFile(wheel) as archive:
-            found = [m for m in archive.infolist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", m.filename)]
-            if len(found) == 1 and found[0].file_size <= _MAX_METADATA_BYTES:
-                return archive.read(found[0])
-    except (OSError, zipfile.BadZipFile, zlib.error):
-        pass
-    raise PublishRefusedError(f"{wheel} has no readable METADATA file.", "Check it with `wheelgrid audit`.")
 
 
 def clear_leftovers(store: Store, folder: str, name: str) -> None:

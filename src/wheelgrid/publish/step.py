@@ -30,6 +30,7 @@ from wheelgrid.records import BuiltWheel, CellRecord, Plan
 from wheelgrid.runfolder import RunFolder
 from wheelgrid.source.git import Git
 from wheelgrid.stored import Value
+from wheelgrid.wheelfile import metadata_bytes
 
 Stores = Mapping[Location, Store]
 
@@ -83,7 +84,7 @@ def publish(
     dry_run: bool = False,
     backoff: Backoff = PATIENT,
 ) -> PublishResult:
-    run = rule.Run(folder, folder.read_plan(), folder.read_records())
+    run = rule.Evidence(folder, folder.read_plan(), folder.read_records())
     if dry_run:
         return _rehearse(run, event, checkout, environ)
     if reason := rule.why_no_upload(run.plan, event):
@@ -110,7 +111,7 @@ def publish(
     )
 
 
-def _rehearse(run: rule.Run, event: Event, checkout: Path, environ: Mapping[str, str]) -> PublishResult:
+def _rehearse(run: rule.Evidence, event: Event, checkout: Path, environ: Mapping[str, str]) -> PublishResult:
     publications = rule.matching_publications(run.plan, event) or run.plan.publications
     destinations = find_destinations(publications, environ)
     unbuilt = [d for d in destinations if not (record := run.records.get(d.cell_id)) or not record.wheel]
@@ -121,9 +122,7 @@ def _rehearse(run: rule.Run, event: Event, checkout: Path, environ: Mapping[str,
     ]
     addresses = _addresses(run, destinations, _cache_root(run.plan, environ) if destinations else None)
     return PublishResult(
-        written=tuple(dict.fromkeys(map(str, addresses))),
-        dry_run=True,
-        refusals=tuple(dict.fromkeys(refusals)),
+        written=tuple(dict.fromkeys(map(str, addresses))), dry_run=True, refusals=tuple(dict.fromkeys(refusals))
     )
 
 
@@ -136,7 +135,7 @@ def _locations(destinations: Sequence[Destination], cache: Address | None) -> se
     return {destination.to.location for destination in destinations} | ({cache.location} if cache else set())
 
 
-def _addresses(run: rule.Run, destinations: Sequence[Destination], cache: Address | None) -> Iterator[Address]:
+def _addresses(run: rule.Evidence, destinations: Sequence[Destination], cache: Address | None) -> Iterator[Address]:
     """What a person would look for; wheelgrid's own notes are left out."""
     for destination in destinations:
         record = run.records.get(destination.cell_id)
@@ -153,13 +152,13 @@ def _addresses(run: rule.Run, destinations: Sequence[Destination], cache: Addres
                 yield cache / shared_cache.objects_entry_key(record.id)
 
 
-def _deliveries(run: rule.Run, destinations: Sequence[Destination]) -> list[_Delivery]:
+def _deliveries(run: rule.Evidence, destinations: Sequence[Destination]) -> list[_Delivery]:
     deliveries: dict[Address, _Delivery] = {}
     for destination in destinations:
         record = run.records[destination.cell_id]
         assert record.wheel
         folder, path = destination.folder_in(destination.to, record.wheel.name), run.folder.wheel_file(record)
-        delivery = _Delivery(folder, record, record.wheel, path, sidecars.read_metadata(path), [])
+        delivery = _Delivery(folder, record, record.wheel, path, metadata_bytes(path, path.name), [])
         deliveries.setdefault(folder / path.name, delivery).destinations.append(destination)
     return list(deliveries.values())
 
@@ -173,7 +172,7 @@ def _upload_wheels(stores: Stores, deliveries: Sequence[_Delivery]) -> None:
         store.upload(delivery.key, delivery.path, delivery.wheel.sha256)
 
 
-def _describe_wheels(stores: Stores, deliveries: Sequence[_Delivery], run: rule.Run) -> list[Link]:
+def _describe_wheels(stores: Stores, deliveries: Sequence[_Delivery], run: rule.Evidence) -> list[Link]:
     lock = run.folder.lock_file.read_bytes()
     folders = {delivery.folder for delivery in deliveries}
     orders = {folder: index.next_order(stores[folder.location], folder.key) for folder in folders}
@@ -223,11 +222,11 @@ def _move_aliases(stores: Stores, deliveries: Sequence[_Delivery], links: Sequen
         index.update_root_page(stores[root.location], root.key)
 
 
-def _objects_file(run: rule.Run, record: CellRecord) -> Path:
+def _objects_file(run: rule.Evidence, record: CellRecord) -> Path:
     return run.folder.cell_folder(record.id) / shared_cache.OBJECTS
 
 
-def _fill_cache(store: Store, root: str, run: rule.Run) -> None:
+def _fill_cache(store: Store, root: str, run: rule.Evidence) -> None:
     for record in run.built:
         assert record.wheel
         shared_cache.store_wheel(store, root, record.wheel, run.folder.wheel_file(record))

@@ -14,14 +14,7 @@ from wheelgrid.errors import InfrastructureError, PublishRefusedError, Wheelgrid
 from wheelgrid.progress import Emit, Notice, Transfer
 from wheelgrid.publish.address import Location
 from wheelgrid.publish.backoff import Backoff
-from wheelgrid.publish.buckets.base import (
-    ABSENT,
-    Bucket,
-    ConflictError,
-    Listing,
-    MissingError,
-    TransientError,
-)
+from wheelgrid.publish.buckets.base import ABSENT, Bucket, ConflictError, Listing, MissingError, TransientError
 from wheelgrid.publish.reader import Reader, Stored
 
 PART_BYTES = 16 << 20

@@ -12,7 +12,8 @@ from wheelgrid.errors import CellError, ConfigError, InfrastructureError, sugges
 from wheelgrid.files import sha256_of_value
 from wheelgrid.frameworks import read_specifier
 from wheelgrid.lock.choose import date_in, uploaded_at
-from wheelgrid.lock.step import offered_wheels
+from wheelgrid.lock.index import list_wheels
+from wheelgrid.lock.offers import index_of, wheels_for
 from wheelgrid.machine import Machine
 from wheelgrid.progress import Notice
 from wheelgrid.records import CellRecord, Pin
@@ -154,7 +155,8 @@ def _nightlies(recorded: Recorded, good: str, checkout: Path, machine: Machine) 
         raise ConfigError(f"--good {good} is not a version.", "Write it as the index does.") from None
     # Another flavor's builds may share the index, unless the specifier is too narrow to hold the good one.
     specifier = settings.framework.version if read_specifier(settings.framework.version).contains(wanted, True) else ""
-    offered = {pin.version: pin for pin in offered_wheels(recorded.cell, checkout, machine, specifier).values()}
+    links = list_wheels(machine.network, index_of(recorded.cell, checkout, machine.network), bad.name)
+    offered = {pin.version: pin for pin in wheels_for(links, recorded.cell, read_specifier(specifier)).values()}
     pins = _by_time([*{**offered, bad.version: bad}.values()], machine)
     starts = [n for n, pin in enumerate(pins) if wanted in (Version(pin.version), Version(Version(pin.version).public))]
     if not starts:

@@ -13,13 +13,12 @@ from wheelgrid.event import Event
 from wheelgrid.files import sha256_of_file, write_atomically
 from wheelgrid.machine import Machine
 from wheelgrid.network import Network, local_path
+from wheelgrid.publish import sidecars
 from wheelgrid.records import Cell, CellRecord, Lock, Plan, Source
 from wheelgrid.request import Planned, Request
 from wheelgrid.run import Options
 from wheelgrid.runfolder import PATCH, RECORD, RunFolder
 from wheelgrid.source.git import find_checkout
-
-_PUBLISHED_RECORD, _PUBLISHED_LOCK = ".cell.json", ".lock.json"
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,11 +68,11 @@ def read_recorded(place: str, network: Network) -> Recorded:
 
 
 def _from_address(url: str, network: Network) -> Recorded:
-    if not url.endswith((".whl", _PUBLISHED_RECORD)):
+    if not url.endswith((".whl", sidecars.RECORD)):
         raise ConfigError(f"{url} is neither a wheel nor its record.", "Download the run folder, and give a path.")
-    wheel = url.removesuffix(_PUBLISHED_RECORD)
-    record = CellRecord.from_json(_download(network, wheel + _PUBLISHED_RECORD).decode(errors="replace"), url)
-    locks = [_download(network, wheel + _PUBLISHED_LOCK)]
+    wheel = url.removesuffix(sidecars.RECORD)
+    record = CellRecord.from_json(_download(network, wheel + sidecars.RECORD).decode(errors="replace"), url)
+    locks = [_download(network, wheel + sidecars.LOCK)]
     return Recorded(record, _matching_lock(record, locks, url), record.source, b"")
 
 
@@ -81,11 +80,11 @@ def _from_path(path: Path) -> Recorded:
     if path.is_dir():
         path /= RECORD
     elif path.suffix == ".whl":
-        published = path.with_name(path.name + _PUBLISHED_RECORD)
+        published = path.with_name(path.name + sidecars.RECORD)
         path = published if published.is_file() or not path.with_name(RECORD).is_file() else path.with_name(RECORD)
     record = CellRecord.read(path)
     folder = path.resolve().parent
-    beside = folder / (path.name.removesuffix(_PUBLISHED_RECORD) + _PUBLISHED_LOCK)
+    beside = folder / (path.name.removesuffix(sidecars.RECORD) + sidecars.LOCK)
     locks = [p.read_bytes() for p in (folder.parent.parent / "lock.json", folder / "lock.json", beside) if p.is_file()]
     patches = [p.read_bytes() for p in (folder / PATCH, folder.parent.parent / PATCH) if p.is_file()]
     patch = next((p for p in patches if hashlib.sha256(p).hexdigest() == record.source.patch_sha256), b"")

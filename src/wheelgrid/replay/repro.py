@@ -11,7 +11,7 @@ from wheelgrid.records import CellRecord
 from wheelgrid.replay.recorded import Recorded, read_recorded, replaying_machine, run_recorded
 from wheelgrid.request import Request, new_run_folder, snapshot_for
 from wheelgrid.run import Options
-from wheelgrid.source.git import find_checkout
+from wheelgrid.source.git import Git, find_checkout
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,6 +34,9 @@ def replay(request: Request, place: str, *, worktree: bool, shell: bool, tests: 
     if worktree:
         snapshot = snapshot_for(request, checkout, folder)
         recorded = replace(recorded, source=snapshot.source, patch=snapshot.patch)
+    if not recorded.source.shallow and Git(checkout).is_shallow():
+        text = "This clone is shallow, so a version that comes from git may differ. Run: git fetch --unshallow"
+        request.emit(Notice(text, warning=True))
     if request.runtime and record.runtime and request.runtime != record.runtime:
         request.emit(Notice(f"The record ran on {record.runtime}, so other bytes are to be expected.", warning=True))
     shell_step = ("test" if record.step == "test" or tests or recorded.built_elsewhere else "build") if shell else None

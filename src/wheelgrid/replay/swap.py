@@ -5,17 +5,12 @@ from dataclasses import replace
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from wheelgrid import flow
-from wheelgrid.errors import CellError, InfrastructureError
 from wheelgrid.lock.framework import inspect
 from wheelgrid.lock.index import Target
-from wheelgrid.lock.resolve import Request as Resolution
-from wheelgrid.lock.resolve import resolve
+from wheelgrid.lock.resolve import Needs, resolve
 from wheelgrid.network import as_url
-from wheelgrid.nightly.lastgood import last_good_file
-from wheelgrid.progress import Notice
-from wheelgrid.records import CellLock, CellRecord, Environment, Lock, Pin
-from wheelgrid.replay.recorded import Recorded, read_recorded, replaying_machine, run_recorded
+from wheelgrid.records import CellLock, CellRecord, Environment, Pin
+from wheelgrid.replay.recorded import Recorded, replaying_machine, run_recorded
 from wheelgrid.request import Request
 from wheelgrid.run import Options
 from wheelgrid.runfolder import RunFolder
@@ -50,43 +45,7 @@ def _swap(request: Request, recorded: Recorded, pin: Pin) -> tuple[CellLock, dic
     def adjusted(environment: Environment, more: tuple[Pin, ...] = ()) -> Environment:
         kept = {p.name if p.name in freed else f"{p.name}=={p.version}" for p in (*environment.packages, *more)}
         target = Target(settings.python, settings.arch, environment.glibc)
-        return environment.changed(packages=resolve(machine, Resolution(target, tuple(sorted(kept)), new, indexes)))
+        return environment.changed(packages=resolve(machine, Needs(target, tuple(sorted(kept)), new, indexes)))
 
     suites = {name: adjusted(suite, record.dependencies.get(name, ())) for name, suite in locked.suites.items()}
     return locked.changed(framework=pin, build=locked.build and adjusted(locked.build), suites=suites), {}
-
-
-def assign_blame(outcome: flow.Outcome) -> flow.Outcome:
-    """Runs each failed cell again on the last good framework. The cell's own result stands."""
-    planned = outcome.planned
-    path = last_good_file(planned)
-    good = Lock.read(path).cells if path.is_file() else {}
-    verdicts = {}
-    for record in (record for record in outcome.records if record.status == "failed" and record.framework):
-        pin = good[record.id].framework if record.id in good else None
-        verdicts[record.id] = _verdict(outcome, record, pin) if pin else "No green run has left a framework to try."
-    return replace(outcome, blame=verdicts)
-
-
-def _verdict(outcome: flow.Outcome, record: CellRecord, good: Pin) -> str:
-    planned = outcome.planned
-    assert record.framework
-    last = f"the last good {good.name} {good.version}"
-    if good.sha256 == record.framework.sha256:
-        return f"The change is to blame: this already is {last}."
-    planned.request.emit(Notice(f"Trying again on {last}.", record.id))
-    recorded = read_recorded(str(planned.folder.record_file(record.id)), planned.machine.network)
-    quiet = replace(planned.request, emit=lambda _: None)
-    folder = RunFolder(planned.folder.path / "blame" / record.id)
-    try:
-        again = run_with_framework(quiet, recorded, good, folder, then_test=record.step == "test")
-    except (CellError, InfrastructureError) as error:
-        return f"It could not be tried on {last}: {error.problem}"
-    if again.status in ("passed", "untested"):
-        success = "passes" if again.status == "passed" else "builds and passes the audit"
-        return f"The nightly is to blame: the same source {success} on {last}."
-    cause = (again.cause or "").partition("\n")[0]
-    if again.status == "failed" and again.step != "lock":
-        otherwise = "" if again.cause == record.cause else f" There: {cause}"
-        return f"The change is to blame: it also fails on {last}.{otherwise}"
-    return f"It could not be tried on {last}: {cause}"

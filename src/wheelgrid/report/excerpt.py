@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from wheelgrid.words import TERMINAL_ESCAPE
+
 _LINES_BEFORE, _LINES_AFTER = 10, 14
 _WIDTH = 400
 _WINDOW_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 20
 _SHORTEST_CLUE = 10
-_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
 # wheelgrid's own closing words, which only repeat the cause.
 _VERDICT = re.compile(r"==== (Suite .*: )?(failed|error): ")
 
@@ -77,7 +78,7 @@ def _lines_up_to(file: BinaryIO, offset: int) -> list[str]:
 
 
 def _lines(data: bytes) -> list[str]:
-    return re.split(r"\r\n|[\r\n]", _ESCAPE.sub("", data.decode(errors="replace")))
+    return re.split(r"\r\n|[\r\n]", TERMINAL_ESCAPE.sub("", data.decode(errors="replace")))
 
 
 def _clipped(lines: list[str]) -> tuple[str, ...]:

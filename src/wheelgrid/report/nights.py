@@ -15,7 +15,8 @@ def latest_news(nights: Sequence[Night]) -> Content:
     if not nights:
         return None
     news = _news(nights) or tag("p", "No cell has turned red or green.", class_="quiet")
-    return tag("section", tag("h2", f"Night of {_moment(nights[-1].started)}"), news, id="news")
+    warnings = [tag("p", badge("warning"), warning) for warning in nights[-1].warnings]
+    return tag("section", tag("h2", f"Night of {_moment(nights[-1].started)}"), warnings, news, id="news")
 
 
 def history_by_night(nights: Sequence[Night]) -> Content:
@@ -36,9 +37,10 @@ def history_by_night(nights: Sequence[Night]) -> Content:
 
 def _news(nights: Sequence[Night]) -> Markup | None:
     """One bad nightly tells the same story of many cells, so that is told once."""
-    stories: dict[tuple[str, datetime, str], list[Trend]] = {}
+    stories: dict[tuple[str, datetime, str, str | None], list[Trend]] = {}
     for trend in trends(nights):
-        stories.setdefault((trend.kind, trend.since, trend.describe_changes()), []).append(trend)
+        blame = nights[-1].cells[trend.cell].blame
+        stories.setdefault((trend.kind, trend.since, trend.describe_changes(), blame), []).append(trend)
     order = ("newly failing", "still failing", "fixed")
     items = [
         tag(
@@ -47,8 +49,9 @@ def _news(nights: Sequence[Night]) -> Markup | None:
             tag("code", ", ".join(trend.cell for trend in group)),
             tag("small", f" red since {_moment(since)}") if kind != "newly failing" else None,
             tag("p", changes),
+            blame and tag("p", blame),
         )
-        for (kind, since, changes), group in sorted(stories.items(), key=lambda story: order.index(story[0][0]))
+        for (kind, since, changes, blame), group in sorted(stories.items(), key=lambda story: order.index(story[0][0]))
     ]
     return tag("ul", items, class_="news") if items else None
 

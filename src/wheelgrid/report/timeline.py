@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from wheelgrid.records import Span
 from wheelgrid.report.entries import Entry
 from wheelgrid.report.markup import Content, Markup, tag
+from wheelgrid.words import duration
 
 _STEPS = ("lock", "build", "audit", "test")
 _THINNEST_PERCENT = 0.3
@@ -22,14 +23,14 @@ def timeline(entries: Sequence[Entry]) -> Content:
         (
             tag("code", cell_id),
             tag("svg", (_bar(span, start, length) for span in row), role="img", aria_label=_describe(*row)),
-            tag("small", _duration(sum(span.seconds for span in row))),
+            tag("small", duration(sum(span.seconds for span in row))),
         )
         for cell_id, row in rows.items()
     )
     return tag(
         "section",
         tag("h2", "Timeline"),
-        tag("p", legend, f"{_duration(length)} from first step to last", class_="quiet"),
+        tag("p", legend, f"{duration(length)} from first step to last", class_="quiet"),
         tag("div", lines, class_="timeline"),
     )
 
@@ -43,8 +44,4 @@ def _bar(span: Span, start: float, length: float) -> Markup:
 
 
 def _describe(*spans: Span) -> str:
-    return ", ".join(f"{span.step} {_duration(span.seconds)}" for span in spans)
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 60 else f"{seconds / 60:.1f} min"
+    return ", ".join(f"{span.step} {duration(span.seconds)}" for span in spans)

@@ -11,17 +11,10 @@ from typing import Any
 
 from wheelgrid.axes import python_tag
 from wheelgrid.errors import CellError, ConfigError
+from wheelgrid.images import pulled
 from wheelgrid.images.make import default_image
 from wheelgrid.machine import Machine, has_emulator, host_arch
-from wheelgrid.runtime.engine import (
-    NoEngineError,
-    caller,
-    connect,
-    engine_errors,
-    find_image,
-    pull,
-    resolve_tag,
-)
+from wheelgrid.runtime.engine import NoEngineError, caller, connect, engine_errors, find_image, pull, resolve_tag
 from wheelgrid.runtime.job import Ended, Job, RuntimeName, Site, launch_arguments, lifeline
 from wheelgrid.runtime.terminal import converse
 
@@ -84,6 +77,8 @@ class DockerRuntime:
                         "Bring it over with docker save and docker load.",
                     )
                 pull(self.client, self._machine, reference, cell.arch)
+                pulled.note_pull(self._machine, reference)
+            pulled.note_use(self._machine, reference)
             return str(self.client.api.inspect_image(reference)["Id"])
 
     def run(self, job: Job, write: Callable[[bytes], object]) -> Ended:
@@ -107,7 +102,10 @@ class DockerRuntime:
             # The engine would make missing mount points as root.
             point = job.work / mount.target
             point.parent.mkdir(parents=True, exist_ok=True)
-            point.mkdir(exist_ok=True) if mount.source.is_dir() else point.touch()
+            if mount.source.is_dir():
+                point.mkdir(exist_ok=True)
+            else:
+                point.touch()
             mounts.append(Mount(f"{ROOT}/{mount.target}", str(mount.source), "bind", mount.mode != "shared"))
         for source, target, *mode in (text.split(":") for text in runner.mounts):
             if not Path(source).exists():

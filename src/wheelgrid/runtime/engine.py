@@ -42,8 +42,7 @@ def engine_errors(doing: str) -> Iterator[None]:
         reason = str(getattr(error, "explanation", None) or error).strip()
         if "could not select device driver" in reason:
             raise InfrastructureError(
-                "Docker cannot hand GPUs to a container.",
-                "Install the NVIDIA Container Toolkit, and restart Docker.",
+                "Docker cannot hand GPUs to a container.", "Install the NVIDIA Container Toolkit, and restart Docker."
             ) from error
         raise InfrastructureError(f"Docker could not {doing}: {reason[:300]}") from error
 

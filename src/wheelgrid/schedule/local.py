@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
+from wheelgrid.build.step import prepare_build
 from wheelgrid.errors import WheelgridError
 from wheelgrid.lock.framework import download_dependency
 from wheelgrid.records import Cell, CellRecord
@@ -33,6 +34,7 @@ class LocalExecutor:
     def open(self, run: Run, tasks: Sequence[Task], *, then_test: bool) -> None:
         self._run = run
         self._pool.submit(self._prefetch, tasks, then_test)
+        self._pool.submit(self._prepare, tasks[1:])
 
     def start(self, task: Task, ready: Sequence[Task]) -> Future[CellRecord] | None:
         machine = self._run.machine
@@ -54,6 +56,13 @@ class LocalExecutor:
     def close(self) -> None:
         self._closed.set()
         self._pool.shutdown()
+
+    def _prepare(self, tasks: Sequence[Task]) -> None:
+        """One at a time: a build leaves cores idle while it sets up, links and packs."""
+        with suppress(WheelgridError, OSError):
+            for task in tasks:
+                if task.kind == "build" and not task.wheel and not self._closed.is_set():
+                    prepare_build(self._run, task.cell)
 
     def _prefetch(self, tasks: Sequence[Task], then_test: bool) -> None:
         """Later cells' packages download while earlier cells compile. A cell reports its own failures."""

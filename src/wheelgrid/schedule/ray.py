@@ -11,11 +11,11 @@ from contextlib import ExitStack
 
 import ray
 
-from wheelgrid.cellwork import start_record
+from wheelgrid.cellwork import before_tests, start_record, verdict_on
 from wheelgrid.errors import CellError, InfrastructureError, from_os_error
 from wheelgrid.machine import Machine
 from wheelgrid.progress import Notice
-from wheelgrid.records import Cell, CellRecord, TestCounts
+from wheelgrid.records import Cell, CellRecord
 from wheelgrid.run import Run
 from wheelgrid.schedule.ray_cluster import Member, NodeError, check_version, connect, members
 from wheelgrid.schedule.ray_link import Link
@@ -150,16 +150,7 @@ class RayExecutor:
 
     def _give_up(self, task: Task, record: CellRecord, error: CellError | InfrastructureError) -> CellRecord:
         """A wheel that was built stays, for a later `wheelgrid test`."""
-        record = record.changed(
-            status="failed" if isinstance(error, CellError) else "error",
-            step=task.kind,
-            cause="\n".join(self._machine.redact(str(error)).splitlines()[:2]),
-            reason=None,
-            log=None,
-            tests=TestCounts(),
-            suites={},
-            suites_not_run=(),
-        )
+        record = before_tests(record).changed(step=task.kind, log=None, **verdict_on(error, self._machine))
         self._run.folder.write_record(record)
         return record
 

@@ -78,7 +78,6 @@ class Keeper:
         runtime = terms.runtime_on(machine)
         runtime.check()
         self._held = ExitStack()
-        self._held.enter_context(machine.cache.in_use())
         self._workspace = self._held.enter_context(machine.cache.scratch())
         (self._workspace / _BUSY).touch()
         emulated = tuple(arch for arch in PLATFORMS if arch != host_arch() and not runtime.why_not(arch))

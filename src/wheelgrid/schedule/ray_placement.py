@@ -8,6 +8,7 @@ from wheelgrid.errors import InfrastructureError
 from wheelgrid.event import EventKind
 from wheelgrid.records import Cell
 from wheelgrid.schedule.tasks import Task
+from wheelgrid.words import counted
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def able_nodes(nodes: Sequence[Node], task: Task, event: EventKind) -> list[Node
     for name, suite in _suites(task.cell).items():
         if suite.gpus > most and (not suite.optional or event == "push"):
             raise InfrastructureError(
-                f"The suite {name} needs {suite.gpus} GPU{'s' * (suite.gpus > 1)}, "
+                f"The suite {name} needs {counted(suite.gpus, 'GPU')}, "
                 f"and no {arch} Ray node has {f'more than {most}' if most else 'any'}.",
                 "Add a node that has, or leave the tests out with --no-test.",
             )

@@ -16,8 +16,10 @@ from wheelgrid.runtime.engine import connect, engine_errors
 from wheelgrid.setup import host_checks
 from wheelgrid.setup.check import Check
 from wheelgrid.setup.service_checks import check_indexes, check_keys
+from wheelgrid.source.changes import Changes
 from wheelgrid.source.git import find_checkout
-from wheelgrid.source.state import Changes, take_snapshot
+from wheelgrid.source.state import take_snapshot
+from wheelgrid.words import counted
 
 
 def examine(request: Request) -> Iterator[Check]:
@@ -35,7 +37,7 @@ def examine(request: Request) -> Iterator[Check]:
     plan = make_plan(matrix.without_passwords(), name, event, snapshot, changes, request.cells)
     cells = [cell for cell in plan.cells if cell.id in plan.selected]
     machine = request.machine(event.kind, matrix.addresses())
-    yield Check("matrix", "ok", f"{name}: {len(cells)} cell{'s' * (len(cells) != 1)} for a {event.kind} run")
+    yield Check("matrix", "ok", f"{name}: {counted(len(cells), 'cell')} for a {event.kind} run")
     yield from _examine_host(request, event, machine, cells)
     yield from check_indexes(machine, cells, checkout)
     yield from check_keys(plan, event, request.environ)

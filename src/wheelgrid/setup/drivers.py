@@ -1,6 +1,6 @@
 """Which NVIDIA driver a CUDA version needs."""
 
-from wheelgrid.axes import cuda_version
+from wheelgrid.axes import cuda_major
 from wheelgrid.gpus import Gpu
 
 # By CUDA's major version: within one, machine code runs on any driver of that branch or later.
@@ -8,7 +8,7 @@ _LEAST_DRIVER = {"11": 450, "12": 525, "13": 580}
 
 
 def least_driver(cuda: str) -> int | None:
-    return _LEAST_DRIVER.get(cuda_version(cuda).partition(".")[0])
+    return _LEAST_DRIVER.get(cuda_major(cuda))
 
 
 def is_too_old(gpu: Gpu, cuda: str) -> bool:

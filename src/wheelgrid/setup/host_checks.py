@@ -14,12 +14,13 @@ from wheelgrid.records import Cell
 from wheelgrid.runtime.engine import find_image
 from wheelgrid.setup.check import Check
 from wheelgrid.setup.drivers import is_too_old, least_driver
+from wheelgrid.words import counted
 
 _LEAST_FREE_GB, _AMPLE_FREE_GB = 2, 20
 
 
 def _has_program(machine: Machine, name: str) -> bool:
-    return bool(shutil.which(name, path=f"{machine.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"))
+    return bool(shutil.which(name, path=machine.search_path))
 
 
 def _gpus_needed(cells: Sequence[Cell], *, optional: bool = False) -> int:
@@ -42,7 +43,7 @@ def check_gpus(gpus: Sequence[Gpu], cells: Sequence[Cell]) -> Check:
         return Check("gpu", "ok", "none, and no suite needs one")
     return Check.fault(
         "gpu",
-        f"This host has {len(gpus) or 'no'} GPU{'s' * (len(gpus) != 1)} to use"
+        f"This host has {counted(len(gpus), 'GPU') if gpus else 'no GPUs'} to use"
         + (f", and a suite needs {wanted}." if wanted else "."),
         "Building needs none: use `wheelgrid build` here and `wheelgrid test` on a GPU host. "
         "If there are more, check nvidia-smi, CUDA_VISIBLE_DEVICES and the runner file's gpus.",

@@ -7,17 +7,16 @@ from pathlib import Path
 
 from wheelgrid.errors import CellError, InfrastructureError
 from wheelgrid.event import Event
-from wheelgrid.frameworks import read_specifier
-from wheelgrid.lock.choose import wheels_for
-from wheelgrid.lock.index import Target, list_wheels
-from wheelgrid.lock.step import ANY_GLIBC
+from wheelgrid.lock.index import list_wheels
+from wheelgrid.lock.offers import index_of, require_offers
 from wheelgrid.machine import Machine
 from wheelgrid.network import Network, as_url, local_path
+from wheelgrid.publish.buckets.keys import KEY_VARIABLES
 from wheelgrid.publish.rule import matching_publications
 from wheelgrid.records import Cell, Plan
 from wheelgrid.setup.check import Check
+from wheelgrid.words import counted
 
-_KEY_PREFIXES = {"bos": "BOS", "s3": "AWS"}
 # Every suite installs it, so any default index must have it.
 _ALWAYS_NEEDED = "pytest"
 
@@ -32,8 +31,7 @@ def check_indexes(machine: Machine, cells: Sequence[Cell], checkout: Path) -> li
         if framework.url:
             questions[framework.url] = partial(_ask_for_wheel, network, as_url(framework.url, checkout))
         elif framework.package:
-            index = as_url(framework.index, checkout) if framework.index else network.default_index
-            askers[index, framework.package].append(cell)
+            askers[index_of(cell, checkout, network), framework.package].append(cell)
         for address in cell.settings.package.indexes:
             questions[address] = partial(_ask_further_index, network, as_url(address, checkout))
     for_frameworks = (partial(_ask_for_framework, network, *asked, group) for asked, group in askers.items())
@@ -78,24 +76,17 @@ def _ask_for_wheel(network: Network, url: str) -> str:
 
 def _ask_for_framework(network: Network, index: str, package: str, cells: Sequence[Cell]) -> str:
     links = list_wheels(network, index, package)
-    if not links:
-        raise CellError(f"{index} has no wheel of {package}.", "Check framework.index and framework.package.")
     for cell in cells:
-        specifier = read_specifier(cell.settings.framework.version)
-        if not wheels_for(links, Target(cell.python, cell.arch, ANY_GLIBC), cell.cuda, specifier):
-            raise CellError(
-                f"{index} has no wheel of {package}{specifier} for {cell.id}.",
-                "Exclude that cell, or give it another framework.version in an [[override]].",
-            )
-    return f"{index} has {package} for {len(cells)} cell{'s' * (len(cells) != 1)}"
+        require_offers(links, cell, index)
+    return f"{index} has {package} for {counted(len(cells), 'cell')}"
 
 
 def check_keys(plan: Plan, event: Event, environ: Mapping[str, str]) -> Iterator[Check]:
     """Only whether they are set. No service is asked, and no value is shown."""
     schemes = {publication.entry.to.partition(":")[0] for publication in plan.publications}
     pushed = matching_publications(plan, event) if event.kind == "push" else ()
-    for scheme in sorted(schemes & _KEY_PREFIXES.keys()):
-        names = [f"{_KEY_PREFIXES[scheme]}_{name}" for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY")]
+    for scheme in sorted(schemes & KEY_VARIABLES.keys()):
+        names = list(KEY_VARIABLES[scheme][:2])
         unset = [name for name in names if not environ.get(name, "").strip()]
         check = f"keys {scheme}"
         if event.kind == "pr" and unset != names:

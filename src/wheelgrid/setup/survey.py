@@ -15,11 +15,11 @@ from packaging.utils import canonicalize_name
 
 from wheelgrid.config.table import read_toml
 from wheelgrid.frameworks import Paddle, PyTorch
+from wheelgrid.globs import is_test_file
+from wheelgrid.imports import DISTRIBUTIONS, imported_by
 from wheelgrid.lock.project import read_project
-from wheelgrid.setup.imports import DISTRIBUTIONS, imported_by
 from wheelgrid.setup.tree import NATIVE_SUFFIXES, Tree, folder_of
 
-_TEST_FILE = re.compile(r"(.*/)?(test_[^/]*|[^/]*_test)\.py")
 _USES_GPU = re.compile(r"""(?i)\.(cuda|gpu)\b|["'](cuda|gpu)(:\w*)?["']|CUDAPlace|(^|/|_)(gpu|cuda)(/|_|\.py)""")
 _ASKS_FOR_GPU = re.compile(r"is_available\(|is_compiled_with_cuda\(|device_count\(")
 _LINKS_LIBRARY = re.compile(r"""(?i)(["']|-l|CUDA::)(cublas(lt)?|cusparse|cusolver|cudnn)\b""")
@@ -109,7 +109,7 @@ def _module_of(framework: str | None) -> str:
 
 def _test_files(tree: Tree, package: str) -> list[str]:
     for folder in (package, "."):
-        found = [n for n in tree.under(folder, tests=True) if _TEST_FILE.fullmatch(n)]
+        found = [n for n in tree.under(folder, tests=True) if is_test_file(n)]
         if tests := [name for name in found if not re.search(r"(^|/)benchmarks?/", name)]:
             return tests
     return []
@@ -129,7 +129,7 @@ def _split_by_device(tree: Tree, tests: Sequence[str]) -> tuple[tuple[str, ...],
 
 def _as_folders(tree: Tree, chosen: set[str]) -> tuple[str, ...]:
     """A test folder stands for its files where it holds no others, so that new tests are picked up."""
-    others = (name for name in tree.files if _TEST_FILE.fullmatch(name) and name not in chosen)
+    others = (name for name in tree.files if is_test_file(name) and name not in chosen)
     mixed = {parent for name in others for parent in Path(name).parents}
 
     def widest(name: str) -> str:
@@ -142,7 +142,7 @@ def _as_folders(tree: Tree, chosen: set[str]) -> tuple[str, ...]:
 def _imports_of_tests(tree: Tree, tests: Sequence[str]) -> set[str]:
     """Those of the helpers beside and above the tests too, less what the project or Python itself provides."""
     folders = {p.as_posix() for name in tests for p in Path(name).parents if {"test", "tests"} & set(p.parts)}
-    helpers = [n for n in tree.files if n.endswith(".py") and folder_of(n) in folders and not _TEST_FILE.fullmatch(n)]
+    helpers = [n for n in tree.files if n.endswith(".py") and folder_of(n) in folders and not is_test_file(n)]
     own = {part for name in tree.files if name.endswith(".py") for part in Path(name).with_suffix("").parts}
     texts = [tree.text(path) for path in (*tests, *helpers)]
     imported = imported_by(texts)

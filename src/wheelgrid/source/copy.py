@@ -2,80 +2,76 @@
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from wheelgrid.errors import CellError
 from wheelgrid.files import sha256_of_file, sha256_of_value
 from wheelgrid.globs import matching
 from wheelgrid.records import Source
+from wheelgrid.source import lfs
 from wheelgrid.source.git import Git
+from wheelgrid.source.refs import restore_refs
 
 # The user's own git settings, such as autocrlf, must not change the bytes.
 _PRISTINE = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+_UPDATE_SUBMODULES = "Run: git submodule update --init --recursive"
 
 
 def check_submodules(source: Source, optional: Sequence[str]) -> None:
     excused = matching(optional, source.missing_submodules)
-    for path in (path for path in source.missing_submodules if path not in excused):
-        raise CellError(f"The submodule {path} was never checked out.", "Run: git submodule update --init --recursive")
+    if missing := [path for path in source.missing_submodules if path not in excused]:
+        raise CellError(f"The submodule {missing[0]} was never checked out.", _UPDATE_SUBMODULES)
 
 
 def copy_source(checkout: Path, source: Source, patch: Path, target: Path) -> None:
     """The commit and patch decide what is copied, whatever the working tree holds by now."""
     git = _clone(checkout, source.commit, target)
-    if source.branch:
-        git.run("update-ref", f"refs/heads/{source.branch}", source.commit)
-        git.run("symbolic-ref", "HEAD", f"refs/heads/{source.branch}")
-    # A tag that came later would change the version.
-    later = set(git.text("for-each-ref", "--format=%(refname:strip=2)", "--merged", "HEAD", "refs/tags").split())
-    if later := later - set(source.tags):
-        git.run("update-ref", "--stdin", stdin=os.fsencode("".join(f"delete refs/tags/{tag}\n" for tag in later)))
+    restore_refs(git, source)
     for path, commit in sorted(source.submodules.items()):
-        if not (target / path).resolve().is_relative_to(target.resolve()):
-            raise CellError(
-                f"The submodule path {path} leads out of the checkout.", "Check where the record came from."
-            )
+        _check_within(target, path)
         if not (checkout / path / ".git").exists():
-            raise CellError(
-                f"The submodule {path} is not checked out here.",
-                "Run: git submodule update --init --recursive",
-            )
+            raise CellError(f"The submodule {path} is not checked out here.", _UPDATE_SUBMODULES)
         _clone(checkout / path, commit, target / path)
-    for parent in {
-        max((p for p in source.submodules if path.startswith(f"{p}/")), default="") for path in source.submodules
-    }:
-        Git(target / parent).answer("submodule", "init")
+    for repository in _by_repository(source, source.submodules):
+        Git(target / repository).answer("submodule", "init")
     if source.patch_sha256:
         if not patch.is_file() or sha256_of_file(patch) != source.patch_sha256:
             raise CellError(
-                f"The run had uncommitted changes, and {patch} is missing or altered.",
-                "Fetch the whole run folder.",
+                f"The run had uncommitted changes, and {patch} is missing or altered.", "Fetch the whole run folder."
             )
         git.run("apply", "--whitespace=nowarn", str(patch), env=_PRISTINE)
+    for path in source.lfs_files:
+        _check_within(target, path)
+    for repository, paths in _by_repository(source, source.lfs_files).items():
+        lfs.fill_in(Git(checkout / repository), Git(target / repository), paths)
+
+
+def _check_within(target: Path, path: str) -> None:
+    if not (target / path).resolve().is_relative_to(target.resolve()):
+        raise CellError(f"The path {path} leads out of the checkout.", "Check where the record came from.")
+
+
+def _by_repository(source: Source, paths: Iterable[str]) -> dict[str, list[str]]:
+    """Each path from the root of the innermost submodule that holds it; "" stands for the checkout itself."""
+    grouped = defaultdict(list)
+    for path in paths:
+        prefix = max((f"{name}/" for name in source.submodules if path.startswith(f"{name}/")), default="")
+        grouped[prefix].append(path.removeprefix(prefix))
+    return grouped
 
 
 def _clone(origin: Path, commit: str, target: Path) -> Git:
     if not Git(origin).commit_of(commit):
         raise CellError(
-            f"{origin} lacks the commit {commit}.",
-            f"Run: git -C {shlex.quote(str(origin))} fetch origin {commit}",
+            f"{origin} lacks the commit {commit}.", f"Run: git -C {shlex.quote(str(origin))} fetch origin {commit}"
         )
     target.mkdir(parents=True, exist_ok=True)
     git = Git(target)
     # Hard links would let a build's chmod reach the user's files. No setting, and so no token, is copied.
-    git.run(
-        "clone",
-        "--quiet",
-        "--mirror",
-        "--no-hardlinks",
-        "--dissociate",
-        "--template=",
-        "--origin=origin",
-        "--",
-        str(origin),
-        ".git",
-    )
+    options = ("--quiet", "--mirror", "--no-hardlinks", "--dissociate", "--template=", "--origin=origin")
+    git.run("clone", *options, "--", str(origin), ".git")
     git.run("config", "--file", ".git/config", "core.bare", "false")
     git.run("config", "--remove-section", "remote.origin")
     if not git.commit_of(commit):

@@ -9,15 +9,7 @@ from pathlib import Path
 from wheelgrid.errors import CellError, ConfigError, InfrastructureError
 
 # Only these reach git: a GIT_DIR or GIT_INDEX_FILE left by a hook would point it at the wrong repository.
-_INHERITED = (
-    "PATH",
-    "HOME",
-    "XDG_CONFIG_HOME",
-    "TMPDIR",
-    "SUDO_UID",
-    "GIT_CONFIG_GLOBAL",
-    "GIT_CONFIG_NOSYSTEM",
-)
+_INHERITED = ("PATH", "HOME", "XDG_CONFIG_HOME", "TMPDIR", "SUDO_UID", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_NOSYSTEM")
 _OPTIONS = ("safe.directory=*", "core.fsmonitor=false", "core.hooksPath=/dev/null", "gc.auto=0")
 
 
@@ -48,6 +40,14 @@ class Git:
     def commit_of(self, revision: str) -> str | None:
         return self.answer("rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
 
+    def parents_of(self, commit: str) -> list[str]:
+        """From the commit itself, since a shallow clone hides them from every other command."""
+        header = self.text("cat-file", "commit", commit).partition("\n\n")[0].split("\n")
+        return [line.removeprefix("parent ") for line in header if line.startswith("parent ")]
+
+    def is_shallow(self) -> bool:
+        return self.text("rev-parse", "--is-shallow-repository") == "true"
+
     def is_ancestor(self, older: str, newer: str) -> bool:
         return self.answer("merge-base", "--is-ancestor", "--end-of-options", older, newer) is not None
 
@@ -72,7 +72,6 @@ def find_checkout(given: Path | None) -> Path:
     root = Git(start).answer("rev-parse", "--show-toplevel")
     if not root:
         raise ConfigError(
-            f"{start} is not in a git checkout.",
-            "Name one with --source, or run `git init` there and commit.",
+            f"{start} is not in a git checkout.", "Name one with --source, or run `git init` there and commit."
         )
     return Path(root)

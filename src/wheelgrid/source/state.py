@@ -10,9 +10,10 @@ from pathlib import Path
 
 from wheelgrid.errors import ConfigError, PublishRefusedError
 from wheelgrid.event import Event
-from wheelgrid.files import sha256_of_value
 from wheelgrid.records import Source
+from wheelgrid.source import lfs
 from wheelgrid.source.git import Git
+from wheelgrid.source.refs import digest_of_other_refs, tags_in_history
 
 MAX_UNCOMMITTED_BYTES = 256_000_000
 
@@ -51,26 +52,24 @@ def take_snapshot(checkout: Path, ignore: Sequence[Path] = ()) -> Snapshot:
         edited, untracked = _changes(repository, ignored)
         patch += _patch(repository, edited + untracked)
         changed += [repository.prefix + path for path in edited + untracked]
-        files |= {
-            repository.prefix + path
-            for path in {*repository.tracked, *untracked}
-            - {path for path in edited if not os.path.lexists(repository.git.root / path)}
-        }
+        deleted = {path for path in edited if not os.path.lexists(repository.git.root / path)}
+        files |= {repository.prefix + path for path in {*repository.tracked, *untracked} - deleted}
         for path, wanted in repository.gitlinks.items():
             if repository.prefix + path not in submodules:
                 missing.append(repository.prefix + path)
             elif submodules[repository.prefix + path] != wanted:
                 changed.append(repository.prefix + path)
-    tips = set(git.text("for-each-ref", "--format=%(objectname)", "refs/heads", "refs/remotes").split())
+    tags = tags_in_history(git, commit)
     source = Source(
         commit=commit,
         commit_time=int(git.text("show", "--no-show-signature", "-s", "--format=%ct", commit)),
         branch=git.answer("symbolic-ref", "--quiet", "--short", "HEAD"),
-        tags=tuple(git.text("for-each-ref", "--format=%(refname:strip=2)", "--merged", commit, "refs/tags").split()),
-        shallow=git.text("rev-parse", "--is-shallow-repository") == "true",
-        other_branches_sha256=sha256_of_value(sorted(tips - {commit})),
+        tags=tags,
+        shallow=git.is_shallow(),
+        other_branches_sha256=digest_of_other_refs(git, commit, tags),
         submodules=submodules,
         missing_submodules=tuple(missing),
+        lfs_files=tuple(r.prefix + path for r in repositories for path in lfs.fetched_files(r.git, r.tracked)),
         patch_sha256=hashlib.sha256(patch).hexdigest() if patch else None,
         changed_paths=tuple(sorted(os.fsencode(path).decode(errors="replace") for path in changed)),
     )
@@ -100,14 +99,7 @@ def _walk(git: Git, prefix: str, commit: str) -> Iterator[_Repository]:
 
 def _changes(repository: _Repository, ignored: tuple[str, ...]) -> tuple[list[str], list[str]]:
     edited, untracked = [], []
-    status = (
-        "status",
-        "--porcelain",
-        "-z",
-        "--no-renames",
-        "--untracked-files=all",
-        "--ignore-submodules=all",
-    )
+    status = ("status", "--porcelain", "-z", "--no-renames", "--untracked-files=all", "--ignore-submodules=all")
     for line in repository.git.names(*status):
         path = line[3:]
         if not line.startswith("??"):
@@ -137,20 +129,13 @@ def _patch(repository: _Repository, paths: list[str]) -> bytes:
         Path(scratch, "objects", "info").mkdir(parents=True)
         if index.is_file():
             shutil.copy2(index, Path(scratch, "index"))
-        env = {"GIT_INDEX_FILE": f"{scratch}/index", "GIT_OBJECT_DIRECTORY": f"{scratch}/objects"}
+        env = {"GIT_INDEX_FILE": f"{scratch}/index", "GIT_OBJECT_DIRECTORY": f"{scratch}/objects", **lfs.WITHOUT_FILTER}
         listed = b"\0".join(map(os.fsencode, paths))
         git.run("update-index", "--add", "--remove", "--replace", "-z", "--stdin", env=env, stdin=listed)
         # Only now, since git would renew the time of each object that it finds there already.
         Path(scratch, "objects", "info", "alternates").write_bytes(os.fsencode(objects) + b"\n")
         prefixes = (f"--src-prefix=a/{repository.prefix}", f"--dst-prefix=b/{repository.prefix}")
-        difference = (
-            "diff-index",
-            "--cached",
-            "--patch",
-            "--binary",
-            "--full-index",
-            "--ignore-submodules=all",
-        )
+        difference = ("diff-index", "--cached", "--patch", "--binary", "--full-index", "--ignore-submodules=all")
         return git.run(*difference, *prefixes, repository.commit, env=env)
 
 
@@ -165,41 +150,5 @@ def check_head_belongs_to(event: Event, checkout: Path) -> None:
     problem = f"The checkout is at {head[:12]}, but {event.ci_name} is about {event.commit[:12]}."
     if event.kind == "push":
         raise PublishRefusedError(problem, "Check out the pushed commit.")
-    # A shallow clone hides the parents from merge-base, but the commit itself still names them.
-    header = git.text("cat-file", "commit", head).split("\n\n")[0].splitlines()
-    if f"parent {event.commit}" not in header and not git.is_ancestor(event.commit, head):
+    if event.commit not in git.parents_of(head) and not git.is_ancestor(event.commit, head):
         raise ConfigError(problem, "Check out the commit under review, or its merge commit.")
-
-
-@dataclass(frozen=True)
-class Changes:
-    """The files changed since the base, or else the doubt that makes every suite run."""
-
-    files: tuple[str, ...] = ()
-    doubt: str | None = None
-
-
-RUN_EVERYTHING = ("[test all]", "[ci full]")
-
-
-def find_changes(checkout: Path, snapshot: Snapshot, event: Event, base: str | None) -> Changes:
-    git = Git(checkout)
-    base = base or event.base
-    if event.kind == "push":
-        return Changes(doubt="a push proves everything that it may publish")
-    if not base:
-        return Changes(doubt="there is no --base to compare with")
-    fork = git.answer("merge-base", "--end-of-options", base, snapshot.source.commit)
-    if not fork:
-        hint = ", and the clone is shallow" if snapshot.source.shallow else ""
-        return Changes(doubt=f"'{base}' has no known commit in common with HEAD{hint}")
-    messages = git.text("log", "--no-show-signature", "--format=%B", "-n200", f"{fork}..HEAD")
-    for place, text in (("the pull request's title", event.title), ("a commit message", messages)):
-        if marker := next((marker for marker in RUN_EVERYTHING if marker in text.lower()), None):
-            return Changes(doubt=f"{place} says {marker}")
-    files = {*git.names("diff-tree", "-r", "-z", "--name-only", fork, "HEAD"), *snapshot.source.changed_paths}
-    if not files:
-        return Changes(doubt=f"nothing differs from '{base}', which may be the wrong base")
-    # A moved submodule may have changed any of its files.
-    moved = tuple(f"{path}/" for path in snapshot.source.submodules if path in files)
-    return Changes(tuple(sorted(files.union(path for path in snapshot.files if path.startswith(moved)))))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from wheelgrid.errors import CellError, ConfigError
 from wheelgrid.stored import Document
-from wheelgrid.test.outcomes import Outcome
+from wheelgrid.test.outcomes import CaseResult
 
 PROPERTY = "benchmark_seconds"
 
@@ -23,7 +23,7 @@ def read_baseline(path: Path, name: str) -> Baseline:
         raise CellError(error.problem.replace(str(path), name), "Replace it with a measured one.") from error
 
 
-def measured(outcomes: Sequence[Outcome]) -> dict[str, float]:
+def measured(outcomes: Sequence[CaseResult]) -> dict[str, float]:
     times = {}
     for outcome in (o for o in outcomes if PROPERTY in o.properties and o.outcome == "passed"):
         try:
@@ -35,11 +35,11 @@ def measured(outcomes: Sequence[Outcome]) -> dict[str, float]:
     return times
 
 
-def judge(outcomes: Sequence[Outcome], before: dict[str, float], tolerance: float) -> list[Outcome]:
+def judge(outcomes: Sequence[CaseResult], before: dict[str, float], tolerance: float) -> list[CaseResult]:
     """The outcomes, with regressions failed. A test that the baseline lacks proves nothing, so it fails too."""
     now = measured(outcomes)
 
-    def judged(outcome: Outcome) -> Outcome:
+    def judged(outcome: CaseResult) -> CaseResult:
         if outcome.id not in now:
             return outcome
         if outcome.id not in before:

@@ -12,7 +12,7 @@ from wheelgrid.stored import Value
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
-class Outcome(Value):
+class CaseResult(Value):
     id: str
     outcome: Literal["passed", "failed", "skipped"]
     # It failed at first, and passed on a retry.
@@ -24,11 +24,11 @@ class Outcome(Value):
     properties: dict[str, object] = {}
 
 
-def count(outcomes: Iterable[Outcome]) -> TestCounts:
+def count(outcomes: Iterable[CaseResult]) -> TestCounts:
     return TestCounts(**Counter("flaky" if outcome.flaky else outcome.outcome for outcome in outcomes))
 
 
-def junit_xml(suites: Mapping[str, Sequence[Outcome]]) -> str:
+def junit_xml(suites: Mapping[str, Sequence[CaseResult]]) -> str:
     root = ElementTree.Element("testsuites")
     for name, outcomes in suites.items():
         counts = count(outcomes)
@@ -40,7 +40,7 @@ def junit_xml(suites: Mapping[str, Sequence[Outcome]]) -> str:
     return _NOT_XML.sub("?", ElementTree.tostring(root, encoding="unicode")) + "\n"
 
 
-def _add_case(suite: ElementTree.Element, outcome: Outcome) -> None:
+def _add_case(suite: ElementTree.Element, outcome: CaseResult) -> None:
     path, _, name = outcome.id.partition("::")
     classname = path.removesuffix(".py").replace("/", ".")
     time = f"{outcome.seconds or 0:.3f}"

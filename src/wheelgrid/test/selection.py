@@ -9,7 +9,7 @@ from pathlib import Path
 from wheelgrid.config.settings import Suite
 from wheelgrid.errors import CellError, ConfigError, suggest
 from wheelgrid.files import read_user_text
-from wheelgrid.globs import matching
+from wheelgrid.globs import is_test_file, matching
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def select_tests(suite: Suite, source: Path, files: Sequence[str]) -> Selection:
 
 
 def _test_files(files: Sequence[str]) -> list[str]:
-    return [file for file in files if re.fullmatch(r"test_.*\.py|.*_test\.py", posixpath.basename(file))]
+    return list(filter(is_test_file, files))
 
 
 def _files_named(name: str, files: Sequence[str]) -> list[str]:

@@ -1,19 +1,21 @@
 """Testing a cell's wheel with each of its suites."""
 
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 
 from wheelgrid.errors import CellError, InfrastructureError
 from wheelgrid.files import copy_atomically, sha256_of_file, write_atomically
 from wheelgrid.gpus import usable_gpus
 from wheelgrid.records import Cell, CellRecord, Pin, Status, SuiteResult
+from wheelgrid.retries import with_retries
 from wheelgrid.run import Run
 from wheelgrid.steplog import StepLog
 from wheelgrid.test.outcomes import count, junit_xml
 from wheelgrid.test.suite import SuiteRun, run_suite
+from wheelgrid.words import counted
 from wheelgrid.workplace import open_workplace
 
-FIND_A_GPU = "Run `wheelgrid test` on a GPU host."
+_FIND_A_GPU = "Run `wheelgrid test` on a GPU host."
 
 
 def test_wheel(run: Run, cell: Cell, record: CellRecord, framework: Pin | None, log: StepLog) -> CellRecord:
@@ -29,18 +31,19 @@ def test_wheel(run: Run, cell: Cell, record: CellRecord, framework: Pin | None, 
         workplace = cache(lambda: stack.enter_context(open_workplace(run, cell, framework, log)))
         for name, suite in suites.items():
             log.say(f"==== Suite {name}")
-            lack = f"needs {suite.gpus} GPU{'s' * (suite.gpus > 1)}, and this host has {len(gpus) or 'none'} to use"
+            lack = f"needs {counted(suite.gpus, 'GPU')}, and this host has {len(gpus) or 'none'} to use"
             try:
                 if reason := cell.suites_left_out.get(name):
                     runs[name] = SuiteRun(SuiteResult(status="not run", reason=reason))
                 elif len(gpus) >= suite.gpus:
-                    runs[name] = run_suite(workplace(), record, name, gpus)
+                    once = partial(run_suite, workplace(), record, name, gpus)
+                    runs[name] = with_retries(run.machine, cell.id, log, once)
                     if (coverage := workplace().folder / "coverage" / "coverage.xml").exists():
                         copy_atomically(coverage, folder / coverage.name)
                 elif suite.optional and run.plan.event != "push":
                     runs[name] = SuiteRun(SuiteResult(status="not run", reason=lack))
                 else:
-                    raise InfrastructureError(f"The suite {name} {lack}.", FIND_A_GPU)
+                    raise InfrastructureError(f"The suite {name} {lack}.", _FIND_A_GPU)
             except CellError as error:
                 runs[name] = SuiteRun(SuiteResult(status="failed", reason=str(error)))
             except InfrastructureError as error:
@@ -65,8 +68,8 @@ def _verdict(run: Run, cell: Cell, runs: dict[str, SuiteRun]) -> tuple[Status, s
     results = [ran.result for ran in runs.values()]
     bad: tuple[Status, ...] = ("failed", "error")
     for status in bad:
-        for result in (result for result in results if result.status == status):
-            return status, result.reason
+        if reasons := [result.reason for result in results if result.status == status]:
+            return status, reasons[0]
     if only := run.options.only_tests:
         if not any(result.tests.passed + result.tests.flaky for result in results):
             return (
@@ -84,7 +87,7 @@ def _verdict(run: Run, cell: Cell, runs: dict[str, SuiteRun]) -> tuple[Status, s
                 )
     if any(result.status == "passed" for result in results):
         return "passed", None
-    reasons = "; ".join(f"{name}: {ran.result.reason}" for name, ran in runs.items())
+    why = "; ".join(f"{name}: {ran.result.reason}" for name, ran in runs.items())
     if cell.suites_left_out.keys() >= runs.keys():
-        return "untested", reasons
-    return "error", f"No suite could run ({reasons.splitlines()[0]}).\n{FIND_A_GPU}"
+        return "untested", why
+    return "error", f"No suite could run ({why.splitlines()[0]}).\n{_FIND_A_GPU}"

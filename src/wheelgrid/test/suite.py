@@ -3,11 +3,10 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
-from pathlib import PurePosixPath
 from typing import Any
 
-from wheelgrid.axes import target_runs_on
+from wheelgrid.audit.expectation import member_matches
+from wheelgrid.axes import cuda_major, target_runs_on
 from wheelgrid.config.settings import Suite
 from wheelgrid.errors import CellError
 from wheelgrid.files import write_atomically
@@ -17,16 +16,16 @@ from wheelgrid.lock.resolve import requirements_text
 from wheelgrid.records import CellRecord, SuiteResult
 from wheelgrid.source.copy import files_in
 from wheelgrid.test import benchmark
-from wheelgrid.test.outcomes import Outcome, count
+from wheelgrid.test.outcomes import CaseResult, count
 from wheelgrid.test.selection import Selection, select_tests
 from wheelgrid.wheelfile import top_level_modules
-from wheelgrid.workplace import Task, Workplace
+from wheelgrid.workplace import Work, Workplace
 
 
 @dataclass(frozen=True)
 class SuiteRun:
     result: SuiteResult
-    outcomes: Sequence[Outcome] = ()
+    outcomes: Sequence[CaseResult] = ()
     # Skip list entries that name a test but no file, and whether each matched here.
     loose_skips: dict[str, bool] = field(default_factory=dict)
 
@@ -38,9 +37,9 @@ def run_suite(workplace: Workplace, record: CellRecord, name: str, gpus: Sequenc
         raise CellError("The skip list takes out every test.", "A suite that runs nothing proves nothing.")
     able = _gpus_with_code(record, suite, gpus)
     with lease(run.machine, able, suite.gpus, suite.workers) as groups:
-        report, _ = workplace.do(_task(workplace, record, name, selection, groups))
-    outcomes = [Outcome.model_validate_json(workplace.clean(json.dumps(o))) for o in report["outcomes"]]
-    outcomes += [Outcome(id=file, outcome="skipped", message="in the skip list") for file in selection.skipped_files]
+        report, _ = workplace.do(_work(workplace, record, name, selection, groups))
+    outcomes = [CaseResult.model_validate_json(workplace.clean(json.dumps(o))) for o in report["outcomes"]]
+    outcomes += [CaseResult(id=file, outcome="skipped", message="in the skip list") for file in selection.skipped_files]
     models = tuple(gpu.model for group in groups for gpu in group)
     no_baseline = None
     if suite.baseline:
@@ -62,11 +61,7 @@ def run_suite(workplace: Workplace, record: CellRecord, name: str, gpus: Sequenc
 def _gpus_with_code(record: CellRecord, suite: Suite, gpus: Sequence[Gpu]) -> list[Gpu]:
     code = record.audit.gpu_code if record.audit else {}
     narrowed = record.settings.audit.library_archs
-    general = [
-        targets
-        for member, targets in code.items()
-        if not any(fnmatchcase(name, glob) for glob in narrowed for name in (member, PurePosixPath(member).name))
-    ]
+    general = [found for member, found in code.items() if not any(member_matches(member, glob) for glob in narrowed)]
     able = [gpu for gpu in gpus if all(any(target_runs_on(t, gpu.capability) for t in targets) for targets in general)]
     if len(able) < suite.gpus:
         gpu = next(gpu for gpu in gpus if gpu not in able)
@@ -78,7 +73,7 @@ def _gpus_with_code(record: CellRecord, suite: Suite, gpus: Sequence[Gpu]) -> li
     return able
 
 
-def _task(workplace: Workplace, record: CellRecord, name: str, selection: Selection, groups: list[list[Gpu]]) -> Task:
+def _work(workplace: Workplace, record: CellRecord, name: str, selection: Selection, groups: list[list[Gpu]]) -> Work:
     run, cell, suite = workplace.run, workplace.cell, record.settings.test.suites[name]
     environment, wheel = run.lock.cells[cell.id].suites[name], run.folder.wheel_file(record)
     dependencies = record.dependencies.get(name, ())
@@ -102,15 +97,15 @@ def _task(workplace: Workplace, record: CellRecord, name: str, selection: Select
         "imports": modules if suite.imports is None else suite.imports,
         "gpu_groups": [",".join(numbers[gpu] for gpu in group) for group in groups],
         "gpu_count": framework_named(cell.settings.framework.package).gpu_count if sees_gpus else None,
-        "cuda_major": 0 if cell.cuda == "cpu" else int(cell.cuda[2:-1]),
+        "cuda_major": 0 if cell.cuda == "cpu" else int(cuda_major(cell.cuda)),
     }
     variables = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    return Task("test", suite, environment, details, variables, dependencies, wheel, gpus=leased)
+    return Work("test", suite, environment, details, variables, dependencies, wheel, gpus=leased)
 
 
 def _compare(
-    workplace: Workplace, name: str, suite: Suite, outcomes: list[Outcome], model: str
-) -> tuple[list[Outcome], str | None]:
+    workplace: Workplace, name: str, suite: Suite, outcomes: list[CaseResult], model: str
+) -> tuple[list[CaseResult], str | None]:
     """The judged outcomes, and why they could not be judged."""
     baseline = benchmark.read_baseline(workplace.source / (suite.baseline or ""), suite.baseline or "")
     times = benchmark.measured(outcomes)
@@ -119,19 +114,12 @@ def _compare(
     written = workplace.run.folder.cell_folder(workplace.cell.id) / f"baseline-{name}.json"
     baseline.changed(seconds={**baseline.seconds, model: times}).write(written)
     if model not in baseline.seconds:
-        return (
-            outcomes,
-            f"{suite.baseline} has no times for {model}.\nTo accept these, commit {written.name} there.",
-        )
+        return (outcomes, f"{suite.baseline} has no times for {model}.\nTo accept these, commit {written.name} there.")
     return benchmark.judge(outcomes, baseline.seconds[model], suite.tolerance), None
 
 
 def _problem(
-    workplace: Workplace,
-    suite: Suite,
-    selection: Selection,
-    report: dict[str, Any],
-    outcomes: Sequence[Outcome],
+    workplace: Workplace, suite: Suite, selection: Selection, report: dict[str, Any], outcomes: Sequence[CaseResult]
 ) -> str | None:
     counts, narrowed = count(outcomes), workplace.run.options.only_tests
     if failed := [outcome for outcome in outcomes if outcome.outcome == "failed"]:
@@ -150,8 +138,8 @@ def _problem(
         return "No test was collected.\nCheck the suite's paths and markers, or that its command writes {junit}."
     if narrowed:
         return None
-    for entry in (entry for entry in selection.expected_skips if entry not in report["skip_entries_used"]):
-        return f"{suite.skip_list}: '{entry}' matches no test.\nCorrect it, or take it out."
+    if unused := [entry for entry in selection.expected_skips if entry not in report["skip_entries_used"]]:
+        return f"{suite.skip_list}: '{unused[0]}' matches no test.\nCorrect it, or take it out."
     filtered = suite.command or suite.markers or suite.args
     for path in (p for p in report["empty_paths"] if p in suite.paths and p != "." and not filtered):
         if not any(file.startswith(path) for file in selection.skipped_files):

@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 
 from wheelgrid.audit.expectation import Expectation, member_matches
-from wheelgrid.audit.findings import Finding, finding, listing
+from wheelgrid.audit.findings import Finding, finding
 from wheelgrid.audit.known import VERSIONED_AS_CUDA, library_stem
 from wheelgrid.audit.readers.contents import Contents
-from wheelgrid.axes import cuda_version, gpu_targets, target_runs_on
+from wheelgrid.axes import cuda_major, gpu_targets, target_runs_on
+from wheelgrid.words import listing
 
 
 def check_gpu(wheel: Contents, expectation: Expectation) -> Iterator[Finding]:
@@ -82,7 +83,7 @@ def _serves(present: str, wanted: str, capability: str) -> bool:
 
 
 def _check_cuda_major(wheel: Contents, cuda: str) -> Iterator[Finding]:
-    major = cuda_version(cuda).partition(".")[0]
+    major = cuda_major(cuda)
     for member, library in wheel.libraries.items():
         linked = {
             name: version[1]

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from wheelgrid.audit.findings import Finding, finding, listing
+from wheelgrid.audit.findings import Finding, finding
 from wheelgrid.audit.known import DRIVER, FRAMEWORK_LIBRARIES, PLATFORM, framework_family, library_stem
 from wheelgrid.audit.readers.contents import Contents
 from wheelgrid.audit.readers.elf import Library
 from wheelgrid.audit.readers.exports import Provider, library_names
+from wheelgrid.words import listing
 
 # Search paths that mean the same on a user's machine as on the builder.
 _PORTABLE_PATHS = ("$ORIGIN", "${ORIGIN}", "/lib", "/usr/lib", "/usr/local/lib", "/usr/local/cuda")

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from packaging.tags import parse_tag
 from packaging.utils import canonicalize_name, canonicalize_version
 
-from wheelgrid.audit.findings import Finding, finding, listing
+from wheelgrid.audit.findings import Finding, finding
 from wheelgrid.audit.readers.contents import HASHES, Contents
+from wheelgrid.words import listing
 
 
 def check_metadata(wheel: Contents) -> Iterator[Finding]:

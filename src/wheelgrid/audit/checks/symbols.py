@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from wheelgrid.audit.findings import Finding, finding, listing
+from wheelgrid.audit.findings import Finding, finding
 from wheelgrid.audit.known import PLATFORM, interface_has, is_python_symbol, library_stem
 from wheelgrid.audit.readers.contents import Contents
 from wheelgrid.audit.readers.demangle import demangle
 from wheelgrid.audit.readers.elf import Library
 from wheelgrid.audit.readers.exports import Provider, library_names, system_symbols
+from wheelgrid.words import listing
 
 _MAX_EXPLAINED = 200
 _MAX_OVERLOADS = 50

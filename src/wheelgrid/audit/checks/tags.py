@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from packaging.tags import compatible_tags, cpython_tags
 
 from wheelgrid.audit.expectation import Expectation
-from wheelgrid.audit.findings import Finding, finding, listing
+from wheelgrid.audit.findings import Finding, finding
 from wheelgrid.audit.known import is_python_symbol
 from wheelgrid.audit.readers.contents import Contents
 from wheelgrid.axes import python_tag
+from wheelgrid.words import listing
 
 _PLATFORM = re.compile(r"(linux|manylinux(?:1|2010|2014)|(?:many|musl)linux_([0-9]{1,3})_([0-9]{1,3}))_(.+)")
 _OLD_MANYLINUX = {"manylinux1": (2, 5), "manylinux2010": (2, 12), "manylinux2014": (2, 17)}

@@ -63,8 +63,7 @@ def read_wheel(path: Path) -> Contents:
             name, version, _, tags = parse_wheel_filename(path.name)
         except ValueError as error:
             raise CellError(
-                f"{path.name} is not named like a wheel: {error}.",
-                "Name it NAME-VERSION-PYTHON-ABI-PLATFORM.whl.",
+                f"{path.name} is not named like a wheel: {error}.", "Name it NAME-VERSION-PYTHON-ABI-PLATFORM.whl."
             ) from error
         members = [member for member in archive.infolist() if not member.is_dir()]
         names = [member.filename for member in members]

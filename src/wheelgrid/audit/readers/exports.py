@@ -68,15 +68,16 @@ def library_names(member: str, library: elf.Library) -> set[str]:
 class Provider:
     """A framework's or a dependency's wheel, read only once something is asked of it."""
 
-    def __init__(self, path: Path, cache: Path | None) -> None:
+    def __init__(self, path: Path, cache: Path | None, site: Path | None = None) -> None:
         self.name: str = canonicalize_name(path.name.partition("-")[0])
         self._path = path
         self._cache = cache
+        self._site = site
 
     @cached_property
     def exports(self) -> Exports:
         if self._cache is None:
-            return _read_exports(self._path)
+            return _read_exports(self._path, self._site)
         try:
             status = self._path.stat()
         except OSError as error:
@@ -88,11 +89,10 @@ class Provider:
         try:
             self._cache.mkdir(parents=True, exist_ok=True)
             with FileLock(entry.with_suffix(".lock")):
-                return _load(entry) or _store(entry, _read_exports(self._path))
+                return _load(entry) or _store(entry, _read_exports(self._path, self._site))
         except OSError as error:
             raise InfrastructureError(
-                f"Cannot write to the cache {self._cache}: {error.strerror}.",
-                "Check its space and permissions.",
+                f"Cannot write to the cache {self._cache}: {error.strerror}.", "Check its space and permissions."
             ) from error
 
 
@@ -117,26 +117,38 @@ def _checksum(links: bytes, table: bytes) -> bytes:
     return b"%08x\n" % zlib.crc32(table, zlib.crc32(links))
 
 
-def _read_exports(path: Path) -> Exports:
+def _read_exports(path: Path, site: Path | None) -> Exports:
     with open_wheel(path) as archive:
         members = [member for member in archive.infolist() if re.search(r"\.so(\.[^/]*)?$", member.filename)]
-        libraries = map_members(lambda member: _read_library(archive, member), members)
+        libraries = map_members(lambda member: _read_library(archive, member, site), members)
     pairs = zip(members, libraries, strict=True)
     return Exports.of((member.filename, library) for member, library in pairs if library)
 
 
-def _read_library(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> elf.Library | None:
+def _read_library(archive: zipfile.ZipFile, member: zipfile.ZipInfo, site: Path | None) -> elf.Library | None:
+    # A stub stands in at link time only, and cannot be loaded in its library's place.
+    if "/stubs/" in member.filename:
+        return None
+    if site and (site / member.filename).is_file():
+        return _library_at(site / member.filename)
     content = chunks(archive, member)
     first = next(content, b"")
-    # A stub stands in at link time only, and cannot be loaded in its library's place.
-    if not first.startswith(elf.MAGIC) or "/stubs/" in member.filename:
+    if not first.startswith(elf.MAGIC):
         return None
     with unpacked(chain([first], content), member.file_size) as file:
-        try:
-            return elf.Elf(file).library()
-        except MalformedError:
-            # Someone else's damaged library matters only if its symbols are missed.
-            return None
+        return _library_in(file)
+
+
+def _library_at(path: Path) -> elf.Library | None:
+    with path.open("rb") as file:
+        return _library_in(Window(file, 0, path.stat().st_size))
+
+
+def _library_in(file: Window) -> elf.Library | None:
+    """Someone else's damaged library matters only if its symbols are missed."""
+    with suppress(MalformedError):
+        return elf.Elf(file).library() if file.head(len(elf.MAGIC)) == elf.MAGIC else None
+    return None
 
 
 @cache
@@ -147,8 +159,8 @@ def system_symbols() -> frozenset[str]:
     symbols: set[str] = set()
     for stem in SYSTEM:
         for path in (folder / f"{stem}.so.{number}" for folder in folders for number in (6, 2, 1, 0)):
-            with suppress(OSError, MalformedError), path.open("rb") as file:
-                if exports := elf.Elf(Window(file, 0, path.stat().st_size)).library().exports:
-                    symbols |= exports
+            with suppress(OSError):
+                if (library := _library_at(path)) and library.exports:
+                    symbols |= library.exports
                     break
     return frozenset(symbols)

@@ -6,9 +6,10 @@ from urllib.parse import quote
 
 import requests
 
+from wheelgrid.network import proxies_for
 from wheelgrid.publish.address import Location
 from wheelgrid.publish.buckets import base
-from wheelgrid.publish.buckets.network import certificates, proxies_for, public_url
+from wheelgrid.publish.buckets.endpoints import certificates, public_url
 
 _CONNECT_SECONDS = 10
 

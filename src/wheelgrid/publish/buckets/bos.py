@@ -15,10 +15,10 @@ from baidubce.retry.retry_policy import NoRetryPolicy
 from baidubce.services.bos.bos_client import BosClient
 
 from wheelgrid.errors import ConfigError
+from wheelgrid.network import proxies_for
 from wheelgrid.publish.address import Location
 from wheelgrid.publish.buckets import base
 from wheelgrid.publish.buckets.keys import Keys
-from wheelgrid.publish.buckets.network import proxies_for
 
 
 class BosBucket:

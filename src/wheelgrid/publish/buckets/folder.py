@@ -66,11 +66,7 @@ class FolderBucket:
         return str(number)
 
     def finish_upload(self, key: str, upload: str, parts: Sequence[str]) -> None:
-        with (
-            _writing(key) as path,
-            _becoming(path, base.ABSENT) as unfinished,
-            unfinished.open("wb") as whole,
-        ):
+        with _writing(key) as path, _becoming(path, base.ABSENT) as unfinished, unfinished.open("wb") as whole:
             for part in parts:
                 with (path.with_name(upload) / part).open("rb") as file:
                     shutil.copyfileobj(file, whole, base.CHUNK_BYTES)

@@ -6,6 +6,12 @@ from dataclasses import dataclass
 from wheelgrid.errors import ConfigError
 from wheelgrid.publish.address import Location
 
+# By scheme. The third of each is optional.
+KEY_VARIABLES = {
+    "bos": ("BOS_ACCESS_KEY_ID", "BOS_SECRET_ACCESS_KEY", "BOS_SESSION_TOKEN"),
+    "s3": ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
+}
+
 
 @dataclass(frozen=True, repr=False)
 class Keys:
@@ -18,8 +24,7 @@ def find_keys(location: Location, environ: Mapping[str, str]) -> Keys | None:
     """None where the caller has none to pass: a folder needs none, and boto3 renews those it finds itself."""
     if location.scheme == "file":
         return None
-    prefix = "BOS" if location.scheme == "bos" else "AWS"
-    names = [f"{prefix}_{name}" for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")]
+    names = KEY_VARIABLES[location.scheme]
     # A pasted secret often ends in a line break.
     values = [environ.get(name, "").strip() for name in names]
     for name, value in zip(names, values, strict=True):

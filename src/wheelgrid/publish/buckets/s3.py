@@ -11,10 +11,11 @@ from botocore.parsers import ResponseParserError
 from urllib3.exceptions import HTTPError
 
 from wheelgrid.errors import ConfigError
+from wheelgrid.network import proxies_for
 from wheelgrid.publish.address import Location
 from wheelgrid.publish.buckets import base
+from wheelgrid.publish.buckets.endpoints import aws_region, certificates, public_url
 from wheelgrid.publish.buckets.keys import Keys
-from wheelgrid.publish.buckets.network import aws_region, certificates, proxies_for, public_url
 
 
 class S3Bucket:
@@ -124,11 +125,7 @@ class S3Bucket:
         listed = [{"PartNumber": number, "ETag": part} for number, part in enumerate(parts, 1)]
         with self._translated():
             self._client.complete_multipart_upload(
-                Bucket=self._name,
-                Key=key,
-                UploadId=upload,
-                MultipartUpload={"Parts": listed},
-                IfNoneMatch="*",
+                Bucket=self._name, Key=key, UploadId=upload, MultipartUpload={"Parts": listed}, IfNoneMatch="*"
             )
 
     def abort_upload(self, key: str, upload: str) -> None:

@@ -19,23 +19,25 @@ DISTRIBUTIONS = {name: name for name in _SAME_NAME.split()} | {
 }
 
 
+def parse(source: str | bytes) -> ast.Module:
+    """Code that cannot be read counts as empty; whatever runs it will report it."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError):
+        return ast.Module([], [])
+
+
 def imported_by(sources: Iterable[str], *, optional: bool = False) -> set[str]:
+    return {name for source in sources for name in imports_in(parse(source), optional=optional)}
+
+
+def imports_in(node: ast.AST, *, optional: bool) -> Iterator[str]:
     """Top modules. Those inside a `try` count only with `optional`."""
-    names: set[str] = set()
-    for source in sources:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                names.update(_imports(ast.parse(source), optional))
-        except (SyntaxError, ValueError, RecursionError):
-            continue
-    return names
-
-
-def _imports(node: ast.AST, optional: bool) -> Iterator[str]:
     if isinstance(node, ast.Import):
         yield from (alias.name.partition(".")[0] for alias in node.names)
     elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
         yield node.module.partition(".")[0]
-    elif optional or not isinstance(node, ast.Try | ast.expr):
+    elif not isinstance(node, ast.expr) and (optional or not isinstance(node, ast.Try)):
         for child in ast.iter_child_nodes(node):
-            yield from _imports(child, optional)
+            yield from imports_in(child, optional=optional)

@@ -1,0 +1,33 @@
+"""The nightly command."""
+
+from argparse import Namespace
+from dataclasses import asdict
+from datetime import UTC, datetime, timedelta
+
+from wheelgrid.cli.screen import Screen
+from wheelgrid.cli.summary import outcome_as_json, show_outcome
+from wheelgrid.nightly.history import trends
+from wheelgrid.nightly.night import NightOptions, run_night
+from wheelgrid.report.page import write_report
+from wheelgrid.request import Request
+
+
+def nightly(arguments: Namespace, request: Request, screen: Screen) -> int:
+    options = NightOptions(arguments.published, arguments.blame, arguments.keep, timedelta(arguments.max_age))
+    outcome, history = run_night(request, datetime.now(UTC), options)
+    news, warnings = list(trends(history.nights)), history.nights[-1].warnings
+    show_outcome(screen, outcome)
+    screen.say()
+    for trend in news:
+        since = f" (red since {trend.since:%Y-%m-%d})" if trend.kind != "newly failing" else ""
+        screen.say(
+            (trend.kind.capitalize(), "green" if trend.kind == "fixed" else "bold red"), f": {trend.cell}{since}"
+        )
+        screen.say(f"  {trend.describe_changes()}")
+    if not news:
+        screen.say("No cell has turned red or green since the last night.")
+    for warning in warnings:
+        screen.say((f"warning: {warning}", "yellow"))
+    screen.say(f"Report: {write_report(outcome.planned.folder, history, screen.replay_command)}")
+    screen.answer({**outcome_as_json(outcome), "trends": [asdict(trend) for trend in news], "warnings": warnings})
+    return outcome.exit_code

@@ -1,0 +1,21 @@
+"""Small pieces of text that messages, the terminal and the report share."""
+
+import re
+from collections.abc import Iterable
+
+TERMINAL_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
+
+
+def counted(number: int, noun: str) -> str:
+    """'1 GPU', '2 GPUs'."""
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def listing(items: Iterable[str], limit: int = 5) -> str:
+    """'a, b, c and 4 more'."""
+    names = list(items)
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f}s" if seconds < 60 else f"{int(seconds // 60)}m{int(seconds % 60):02}s"
