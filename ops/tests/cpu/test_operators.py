@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import paddle
 import pytest
@@ -31,11 +33,14 @@ def test_gradients_match_finite_differences(case):
         assert (gradient * step).sum() == pytest.approx(difference, rel=1e-6)
 
 
+# Kept alive: Paddle finds a graph's executor by id(), and crashes when a new graph gets a freed one's address.
+@functools.cache
+def to_static(operator):
+    return paddle.jit.to_static(operator, full_graph=True, backend=None)
+
+
 @pytest.mark.parametrize("case", SMALL, ids=str)
 def test_static_graph_matches_numpy(case):
-    def to_static(operator):
-        return paddle.jit.to_static(operator, full_graph=True, backend=None)
-
     arrays = case.arrays("float32")
     case.check(through_paddle.run(case, arrays, CPU, to_static), arrays, "float32")
 
