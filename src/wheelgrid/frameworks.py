@@ -23,6 +23,10 @@ class Framework(Protocol):
         """Its top module, then those that a build imports."""
 
     @property
+    def undeclared_requires(self) -> tuple[str, ...]:
+        """Packages that importing it needs, and that its metadata leaves out."""
+
+    @property
     def build_tools(self) -> tuple[str, ...]:
         """Packages that its extension builder uses without requiring them."""
 
@@ -40,7 +44,8 @@ class Framework(Protocol):
 class Paddle:
     distributions = ("paddlepaddle", "paddlepaddle-gpu")
     modules = ("paddle", "paddle.utils.cpp_extension")
-    build_tools = ("setuptools",)
+    undeclared_requires = ("setuptools",)
+    build_tools = ()
     gpu_count = "paddle.device.cuda.device_count()"
 
     def build_variables(self, gpu_archs: Sequence[str]) -> dict[str, str]:
@@ -56,6 +61,7 @@ class Paddle:
 class PyTorch:
     distributions = ("torch",)
     modules = ("torch", "torch.utils.cpp_extension")
+    undeclared_requires = ()
     # Without ninja it compiles one file at a time.
     build_tools = ("setuptools", "ninja")
     gpu_count = "torch.cuda.device_count()"
@@ -72,6 +78,7 @@ class PyTorch:
 class Generic:
     distributions: tuple[str, ...]
     modules: tuple[str, ...] = ()
+    undeclared_requires: tuple[str, ...] = ()
     build_tools: tuple[str, ...] = ()
     gpu_count: None = None
 

@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 from wheelgrid.config.settings import Stage
 from wheelgrid.errors import CellError, ConfigError, InfrastructureError, WheelgridError
 from wheelgrid.files import sha256_of_value
-from wheelgrid.frameworks import read_specifier
+from wheelgrid.frameworks import framework_named, read_specifier
 from wheelgrid.images.recipe import DEFAULT_GLIBC, default_recipe, reference_to
 from wheelgrid.lock.choose import choose_newest
 from wheelgrid.lock.framework import inspect
@@ -169,6 +169,7 @@ class _Locker:
         before: Environment | None,
     ) -> Environment:
         build = cell.settings.build
+        requirements += framework_named(cell.settings.framework.package).undeclared_requires
         named = stage.image or build.image
         named = self._plan.image_pins.get(named or "", named)
         indexes = cell.settings.package.indexes
