@@ -85,7 +85,7 @@ class Bench:
         (self.state / "uv.toml").write_text('no-index = true\nfind-links = ["/wheels"]\n')
         for python in PYTHONS:
             # pip judges markers by its own Python, so what only 3.10 needs is named here.
-            wanted = [f"paddlepaddle=={PADDLE}", "setuptools", "pytest", "virtualenv", "exceptiongroup", "tomli"]
+            wanted = [f"paddlepaddle=={PADDLE}", "setuptools", "pytest-xdist", "virtualenv", "exceptiongroup", "tomli"]
             options = ["--quiet", "--only-binary=:all:", f"--python-version={python}", f"--dest={self.wheels}"]
             subprocess.run([sys.executable, "-m", "pip", "download", *options, *wanted], check=True)
         self._make_index()

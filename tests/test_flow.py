@@ -6,6 +6,9 @@ from support.bos_server import BosServer
 from support.project import CELL, PUSH, finish, git, wait_until
 from support.wheels import make_framework
 
+from wheelgrid import cellwork, flow
+from wheelgrid.request import Request, plan_run
+
 A, B = f"{CELL}-a", f"{CELL}-b"
 
 
@@ -153,3 +156,22 @@ def test_a_push_is_stopped_before_it_compiles_and_half_a_matrix_is_never_publish
     two_cells.configure(publish=[{**two_cells.tables["publish"][0], "require": "built"}]).commit()
     whole = two_cells.wheelgrid("run", *PUSH, "--no-test").out
     assert (whole.count("Uploaded bos://"), "publish nothing" in whole) == (2, False)
+
+
+def test_a_bug_of_wheelgrids_own_stops_one_cell_and_leaves_its_traceback_in_the_log(two_cells, monkeypatch):
+    real = cellwork.audit_wheel
+
+    def audit(wheel, *rest):
+        return real(wheel, *rest) if "+a" in wheel.name else {}["absent"]
+
+    monkeypatch.setattr(cellwork, "audit_wheel", audit)
+    request = Request(two_cells.environment(), lambda _: None, source=two_cells.root, runtime="host")
+    outcome = flow.build(plan_run(request), then_test=False)
+    assert ([record.status for record in outcome.records], outcome.exit_code) == (["untested", "error"], 3)
+    assert outcome.records[1].cause.startswith("A bug in wheelgrid: KeyError('absent')")
+    assert "Traceback" in (outcome.planned.folder.cell_folder(B) / "audit.log").read_text()
+
+
+def test_a_bad_destination_is_found_on_a_pull_request(project):
+    project.configure(publish=[{"to": "file://relative/", "branches": ["main"]}])
+    assert "publish[1].to: 'file://relative/' names no folder" in project.wheelgrid("plan", "--event=pr", code=2).err

@@ -1,6 +1,7 @@
 """Taking one cell through its steps, and turning whatever happens into its record."""
 
 import time
+import traceback
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
@@ -10,7 +11,7 @@ from wheelgrid.audit.wheel import Expectation, audit_wheel
 from wheelgrid.axes import cuda_major
 from wheelgrid.build.dependencies import resolve_dependencies
 from wheelgrid.build.step import build_wheel
-from wheelgrid.errors import CellError, InfrastructureError, OutOfMemoryError
+from wheelgrid.errors import CellError, InfrastructureError, OutOfMemoryError, WheelgridError
 from wheelgrid.files import copy_atomically, remove_tree, sha256_of_file
 from wheelgrid.frameworks import framework_named
 from wheelgrid.lock.framework import download, download_dependency
@@ -23,6 +24,7 @@ from wheelgrid.run import Run
 from wheelgrid.runfolder import PATCH, RunFolder
 from wheelgrid.steplog import StepLog
 from wheelgrid.test.step import test_wheel
+from wheelgrid.workplace import ShellClosed
 
 StepWork = Callable[[CellRecord, StepLog], CellRecord]
 
@@ -100,6 +102,13 @@ def _do_step(run: Run, record: CellRecord, step: Step, work: StepWork) -> CellRe
         machine.check_stop()
         record = record.changed(**verdict_on(error, machine))
         log.say(f"==== {record.status}: {error}")
+    except (WheelgridError, ShellClosed):
+        raise
+    except Exception as error:
+        # A fault of wheelgrid's own must not take the other cells' hours with it.
+        log.say(traceback.format_exc())
+        bug = InfrastructureError(f"A bug in wheelgrid: {error!r:.200}", "Please report it, with the log.")
+        record = record.changed(**verdict_on(bug, machine))
     span = Span(step=step, started=started, seconds=round(time.monotonic() - clock, 3))
     record = record.changed(timeline=(*record.timeline, span))
     run.folder.write_record(record)

@@ -34,4 +34,5 @@ class Redactor:
     def __call__(self, text: str) -> str:
         for value in self.values:
             text = text.replace(value, "***")
-        return without_passwords(text)
+        # Bytes that are not UTF-8 reach here as surrogates, which no file or terminal takes.
+        return without_passwords(text).encode(errors="backslashreplace").decode()

@@ -1,10 +1,12 @@
 """The base of every value that wheelgrid stores as JSON."""
 
 import json
+import re
 from pathlib import Path
 from typing import Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import PydanticSerializationError
 
 from wheelgrid.errors import ConfigError
 from wheelgrid.files import read_user_text, write_atomically
@@ -26,7 +28,12 @@ class Document(Value):
     format: int = FORMAT
 
     def to_json(self) -> str:
-        return self.model_dump_json(indent=2, by_alias=True) + "\n"
+        try:
+            return self.model_dump_json(indent=2, by_alias=True) + "\n"
+        except PydanticSerializationError as error:
+            if not (name := re.search(r"[^']*\\udc[^']*", repr(self))):
+                raise
+            raise ConfigError(f"The name '{name[0]}' is not UTF-8 text.", "Rename that branch, tag or file.") from error
 
     def write(self, path: Path) -> None:
         write_atomically(path, self.to_json())

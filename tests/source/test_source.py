@@ -199,3 +199,8 @@ def test_files_of_git_lfs_reach_the_copy_whole(with_submodule, tmp_path):
     shutil.rmtree(project.root / ".git/lfs/objects")
     with pytest.raises(CellError, match=r"lacks the Git LFS content of edited\.bin"):
         copy_source(project.root, clean, tmp_path / "none", tmp_path / "gone")
+
+
+def test_a_ref_that_is_not_utf8_is_named(project):
+    git(project.root, "tag", os.fsdecode(b"caf\xe9"))
+    assert r"The name 'caf\udce9' is not UTF-8 text." in project.wheelgrid("plan", code=2).err

@@ -157,6 +157,7 @@ def finish(process, code=0, typed=""):
         process.kill()
     result = Result(process.returncode, out, err, process.folder)
     assert "Traceback (most recent call last)" not in err, result.text
+    assert "A bug in wheelgrid" not in result.text, result.text
     if code is not None and result.code != code:
         logs = result.folder.glob("cells/*/*.log") if result.folder else ()
         tails = "".join(f"\n--- {log}\n{log.read_text()[-1500:]}" for log in logs)

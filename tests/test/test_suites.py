@@ -253,3 +253,36 @@ def test_tests_inside_the_package_run_against_the_wheel(project):
         result = project.edit("pyproject.toml", 'packages = ["tiny"]', f"packages = {shipped}").wheelgrid("run", code=1)
         assert counts(result.record()) == {"passed": 1, "failed": 1}
         assert "No module named 'tiny.unshipped'" in result.cause()
+
+
+def test_a_cause_has_the_users_own_line_and_a_message_whatever_raised_it(project):
+    unit = "import unittest\nclass T(unittest.TestCase):\n    def test_a(self):\n        self.assertEqual(1, 2)\n"
+    like_numpy = r"def test_a(): raise AssertionError('\nNot equal\n\nMismatched: 1 / 2\nx: [1]')"
+    _, suites = run_suites(
+        project,
+        {
+            "unit": ({"test_a.py": unit}, {}),
+            "lines": ({"test_a.py": like_numpy}, {}),
+            "imports": ({"test_a.py": "import os\nimport absent\n"}, {}),
+            "binary": ({"test_a.py": r"def test_a(): raise OSError('caf\udce9')"}, {}),
+        },
+    )
+    assert [suite["reason"].splitlines()[1] for suite in suites.values()] == [
+        "unit/test_a.py:4: AssertionError: 1 != 2",
+        "lines/test_a.py:1: AssertionError: Not equal Mismatched: 1 / 2",
+        "imports/test_a.py:2: ModuleNotFoundError: No module named 'absent'",
+        r"binary/test_a.py:1: OSError: caf\udce9",
+    ]
+
+
+def test_the_projects_own_pytest_settings_apply_and_cannot_fake_a_pass(project):
+    in_worker = "def test_a(worker_id):\n    assert worker_id == 'gw0'\n"
+    _, suites = run_suites(
+        project,
+        {
+            "xdist": ({"test_a.py": in_worker, "pytest.ini": "[pytest]\naddopts = -n 1"}, {}),
+            "setup": ({"test_a.py": PASSES, "pytest.ini": "[pytest]\naddopts = --setup-only"}, {}),
+            "listed": ({"test_a.py": PASSES, "pytest.ini": "[pytest]\naddopts = --collect-only"}, {}),
+        },
+    )
+    assert [suite["status"] for suite in suites.values()] == ["passed", "failed", "failed"]

@@ -75,9 +75,12 @@ def run_batch(workspace: Workspace, paths: list[str], groups: list[str]) -> Batc
 def _command(workspace: Workspace, paths: list[str], groups: list[str]) -> tuple[list[str], dict[str, str]]:
     job, devices = workspace.job, ",".join(groups)
     env = {**workspace.env, "CUDA_VISIBLE_DEVICES": devices, "WHEELGRID_GPUS": devices}
+    workers = 1 if job["isolate"] == "file" else len(groups) or job["workers"]
+    if groups:
+        # So that `-n auto` in the project's own settings starts a worker for each lease.
+        env["PYTEST_XDIST_AUTO_NUM_WORKERS"] = str(workers)
     if job["command"]:
         env.update(PYTEST_PLUGINS="wheelgrid_pytest", WHEELGRID_FILE=paths[0] if paths else "")
         return shell_arguments(job["command"]), env
-    workers = 1 if job["isolate"] == "file" else len(groups) or job["workers"]
     pytest = [f"{workspace.root}/env/bin/pytest", "-p", "wheelgrid_pytest", "--continue-on-collection-errors"]
     return [*pytest, *(["-n", str(workers)] if workers > 1 else []), *pytest_options(workspace), *paths], env

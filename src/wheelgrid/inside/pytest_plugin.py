@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import json
 import os
+import re
 import sys
 import time
 from collections.abc import Generator
@@ -17,6 +18,7 @@ import pytest
 SETTINGS = json.loads(Path(os.environ["WHEELGRID_PYTEST"]).read_text(encoding="utf-8"))
 _DONE = set(SETTINGS["done"])
 _MAX_TEXT = 20_000
+_OWN_FRAME = re.compile(r"(?m)^(?!\.\./|/)(\S[^:\n]{0,200}\.py):([0-9]+):")
 
 
 def _take_own_gpus() -> int | None:
@@ -113,9 +115,11 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, Any, Any]:
     result = yield
     worst = next((phase for outcome in ("failed", "skipped") for phase in _phases if phase.outcome == outcome), None)
     seconds = sum(phase.duration for phase in _phases)
+    # Under --setup-only and the like, nothing fails and nothing runs.
+    outcome = worst.outcome if worst else "passed" if any(phase.when == "call" for phase in _phases) else "skipped"
     # pytest-rerunfailures and pytest-retry give a try that they repeat one of these outcomes.
     flaky = not worst and any(str(phase.outcome) in ("rerun", "retried") for phase in _phases)
-    _finish(_id_of(item), worst.outcome if worst else "passed", worst, seconds, dict(item.user_properties), flaky)
+    _finish(_id_of(item), outcome, worst, seconds, dict(item.user_properties), flaky)
     return result
 
 
@@ -131,17 +135,25 @@ def _finish(
     text = str(explanation[2] if isinstance(explanation, tuple) else explanation or "")
     marked = [line[1:].strip() for line in text.splitlines() if line.startswith("E ")]
     message = crash.message if crash else marked[-1] if marked else text
+    # The crash's own line may be deep in unittest or the framework.
+    own_frames = [f"{path}:{line}" for path, line in _OWN_FRAME.findall(text) if Path(path).is_file()]
     _report(
         "result",
         id=test_id,
         outcome=outcome,
         flaky=flaky,
         seconds=seconds,
-        message=" ".join(message.strip().splitlines()[:1])[:500],
-        where=f"{crash.path}:{crash.lineno}" if crash else "",
+        message=_gist(message),
+        where=own_frames[-1] if own_frames else f"{crash.path}:{crash.lineno}" if crash else "",
         text=text[-_MAX_TEXT:],
         properties=properties,
     )
+
+
+def _gist(message: str) -> str:
+    """The first line. NumPy's assertions leave that empty after the exception's name, and go on below."""
+    lines = [line.strip() for line in message.splitlines() if line.strip()]
+    return " ".join(lines[: 3 if lines and lines[0].endswith(":") else 1])[:500]
 
 
 def pytest_sessionfinish() -> None:

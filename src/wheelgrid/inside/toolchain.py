@@ -26,7 +26,7 @@ def wrap_compilers(workspace: Workspace) -> None:
     wrappers.mkdir()
     # ccache's own stand-ins would call the wrapper again.
     search = ":".join(folder for folder in env["PATH"].split(":") if not folder.rstrip("/").endswith("/ccache"))
-    _drop_conda_flags(env)
+    _drop_pythons_own_link_flags(env)
     cuda_home = _find_toolkit(workspace) if workspace.job["cuda_version"] else None
     flags = _borrow_from_nvidia_wheels(workspace, cuda_home) if cuda_home else []
     for name in (f"{prefix}{tool}" for prefix in ("", f"{platform.machine()}-linux-gnu-") for tool in _TOOLS):
@@ -75,9 +75,9 @@ def _common_spelling(flags: list[str]) -> list[str]:
     return [*(["-fno-strict-overflow"] if wraps else []), *(word for option in kept for word in option)]
 
 
-def _drop_conda_flags(env: dict[str, str]) -> None:
-    """conda's Pythons would bring their own linker, and write their own folder into every RPATH."""
-    if "compiler_compat" in str(sysconfig.get_config_var("CC")):
+def _drop_pythons_own_link_flags(env: dict[str, str]) -> None:
+    """conda's Pythons would bring their own linker; they and pyenv's would write their folder into every RPATH."""
+    if re.search(r"compiler_compat|-rpath\b", str(sysconfig.get_config_var("LDSHARED"))):
         env.setdefault("CC", "gcc")
         env.setdefault("CXX", "g++")
         env.setdefault("LDSHARED", f"{env['CC']} -pthread -shared")

@@ -125,10 +125,8 @@ def _setuptools_requires(project: Project, script: str | None) -> Iterator[str]:
 
 
 def suite_requirements(suite: Suite, project: Project) -> tuple[str, ...]:
-    parallel = suite.workers > 1 and suite.isolate != "file" and not suite.command
-    xdist = parallel or any(re.match(r"-n|--numprocesses", argument) for argument in suite.args)
-    extras = {"pytest-xdist": xdist, "coverage>=7.10": suite.coverage}
-    tools = ("pytest", *(name for name, needed in extras.items() if needed), *_called_by(suite, suite.command))
+    coverage = ["coverage>=7.10"] if suite.coverage else []
+    tools = ("pytest", "pytest-xdist", *coverage, *_called_by(suite, suite.command))
     return (*tools, *suite.requires, *project.dependencies)
 
 

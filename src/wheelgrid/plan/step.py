@@ -10,6 +10,7 @@ from wheelgrid.globs import matching
 from wheelgrid.plan.cells import expand_axes, resolve_settings, select
 from wheelgrid.plan.checks import SettingsCheck
 from wheelgrid.plan.templates import cell_values, fill
+from wheelgrid.publish.address import parse_folder
 from wheelgrid.records import Cell, Plan, Publication
 from wheelgrid.source.changes import Changes
 from wheelgrid.source.state import Snapshot
@@ -32,6 +33,8 @@ def make_plan(
     }
     by_event = {kind: select(values, table.cells, f"{origin}: event.{kind}.cells") for kind, table in matrix.event}
     ids = by_event[event.kind]
+    if matrix.cache:
+        _check_address(matrix.cache.url, matrix.cache.endpoint, f"{origin}: cache.url")
     check = SettingsCheck(snapshot, origin)
     cells = []
     for cell_id in ids:
@@ -86,6 +89,17 @@ def _publication(entry: Publish, cells: Mapping[str, dict[str, str]], where: str
         raise ConfigError(f"{where}.when matches no cell of a push.", "Correct it, or remove the entry.")
 
     def addresses(key: str, template: str | None) -> dict[str, str]:
-        return {cell: fill(template, values, where, (key,)) for cell, values in chosen.items() if template}
+        filled = {cell: fill(template, values, where, (key,)) for cell, values in chosen.items() if template}
+        for address in set(filled.values()):
+            _check_address(address, entry.endpoint, f"{where}.{key}")
+        return filled
 
     return Publication(entry=entry, to=addresses("to", entry.to), latest=addresses("latest", entry.latest))
+
+
+def _check_address(address: str, endpoint: str | None, where: str) -> None:
+    """On every event, so that a pull request finds the mistake before it is merged."""
+    try:
+        parse_folder(address, endpoint, {})
+    except ConfigError as error:
+        raise ConfigError(f"{where}: {error.problem}", error.next_step) from None

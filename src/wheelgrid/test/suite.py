@@ -1,6 +1,5 @@
 """Running one suite, and judging it."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,7 +37,7 @@ def run_suite(workplace: Workplace, record: CellRecord, name: str, gpus: Sequenc
     able = _gpus_with_code(record, suite, gpus)
     with lease(run.machine, able, suite.gpus, suite.workers) as groups:
         report, _ = workplace.do(_work(workplace, record, name, selection, groups))
-    outcomes = [CaseResult.model_validate_json(workplace.clean(json.dumps(o))) for o in report["outcomes"]]
+    outcomes = [CaseResult.model_validate(_cleaned(workplace, outcome)) for outcome in report["outcomes"]]
     outcomes += [CaseResult(id=file, outcome="skipped", message="in the skip list") for file in selection.skipped_files]
     models = tuple(gpu.model for group in groups for gpu in group)
     no_baseline = None
@@ -56,6 +55,14 @@ def run_suite(workplace: Workplace, record: CellRecord, name: str, gpus: Sequenc
     )
     loose = {entry: entry in report["skip_entries_used"] for entry in selection.skipped_tests if "::" not in entry}
     return SuiteRun(result, outcomes, loose)
+
+
+def _cleaned(workplace: Workplace, value: object) -> object:
+    if isinstance(value, dict):
+        return {workplace.clean(key): _cleaned(workplace, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_cleaned(workplace, item) for item in value]
+    return workplace.clean(value) if isinstance(value, str) else value
 
 
 def _gpus_with_code(record: CellRecord, suite: Suite, gpus: Sequence[Gpu]) -> list[Gpu]:
