@@ -1,7 +1,9 @@
 import pytest
-from support.index_server import IndexServer
+from support.index_server import IndexServer, self_signed
 
+from wheelgrid import network
 from wheelgrid.config.runner import Runner
+from wheelgrid.errors import InfrastructureError
 from wheelgrid.network import Network, proxies_for
 
 
@@ -32,3 +34,14 @@ def test_a_host_that_the_runner_file_exempts_is_spared_the_processs_proxy_too(tm
         for name in ("no_proxy", "NO_PROXY"):
             monkeypatch.delenv(name, raising=False)
         assert Network.of(Runner(proxy=proxy.url), {}).get(f"{index.url}nothing/") is None
+
+
+def test_with_a_bare_environment_the_systems_authorities_are_trusted(tmp_path, monkeypatch):
+    certificate, key = self_signed(tmp_path)
+    for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
+        monkeypatch.delenv(name, raising=False)
+    with IndexServer(tmp_path / "index", tls=(certificate, key)) as index:
+        with pytest.raises(InfrastructureError, match="is not trusted"):
+            Network.of(Runner(), {}).get(f"{index.url}nothing/")
+        monkeypatch.setattr(network, "_SYSTEM_BUNDLES", (str(tmp_path / "absent"), str(certificate)))
+        assert Network.of(Runner(), {}).get(f"{index.url}nothing/") is None

@@ -61,10 +61,15 @@ class StoppedError(WheelgridError):
 
 
 def from_os_error(error: OSError) -> InfrastructureError:
-    place = f" ({error.filename})" if error.filename else ""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return InfrastructureError(f"The disk is full{place}.", "Free some space, as with `wheelgrid gc --size 0`.")
+        return disk_full(error.filename)
+    place = f" ({error.filename})" if error.filename else ""
     return InfrastructureError(f"{error.strerror or error}{place}.", "Check that path and its permissions.")
+
+
+def disk_full(path: object) -> InfrastructureError:
+    place = f" ({path})" if path else ""
+    return InfrastructureError(f"The disk is full{place}.", "Free some space, as with `wheelgrid gc --size 0`.")
 
 
 def worst_exit_code(codes: Iterable[int]) -> int:

@@ -23,6 +23,7 @@ _INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
 _PROXY_VARIABLES = tuple(
     case(f"{kind}_proxy") for kind in ("http", "https", "all", "no") for case in (str.lower, str.upper)
 )
+_SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 TIMEOUT_SECONDS = 180
 
 
@@ -33,6 +34,11 @@ def local_path(url: str) -> Path | None:
 def as_url(address: str, checkout: Path) -> str:
     """A folder or file may be written as a plain path from the checkout's root."""
     return address if re.match(r"(https?|file)://", address) else (checkout / address).resolve().as_uri()
+
+
+def system_authorities() -> str | None:
+    """Those that uv and git trust too. requests has a list of its own, which lacks a company's authority."""
+    return next(filter(os.path.isfile, _SYSTEM_BUNDLES), None)
 
 
 def proxies_for(url: str, environ: Mapping[str, str]) -> dict[str, str]:
@@ -101,7 +107,7 @@ class Network:
                 stream=True,
                 timeout=TIMEOUT_SECONDS,
                 proxies=proxies,
-                verify=self.ca_bundle or True,
+                verify=self.ca_bundle or system_authorities() or True,
             )
         except requests.exceptions.SSLError as error:
             raise InfrastructureError(

@@ -1,7 +1,9 @@
 import os
+import shutil
 import threading
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from support.wheels import make_framework, sha256
@@ -9,7 +11,7 @@ from support.wheels import make_framework, sha256
 from wheelgrid.cache.downloads import GoneError, fetch, fetch_current
 from wheelgrid.cache.gc import trim
 from wheelgrid.cache.store import Cache
-from wheelgrid.errors import InfrastructureError
+from wheelgrid.errors import CellError, InfrastructureError
 
 
 @pytest.fixture
@@ -121,3 +123,11 @@ def test_gc_leaves_a_scratch_folder_that_is_in_use(cache):
         time.sleep(0.05)
         trim(cache.root, 0)
         assert folder.is_dir()
+
+
+def test_any_failure_on_a_full_disk_is_the_disks(cache, monkeypatch):
+    with pytest.raises(CellError), cache.scratch():
+        raise CellError("could not write")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    with pytest.raises(InfrastructureError, match="The disk is full"), cache.scratch():
+        raise CellError("could not write")

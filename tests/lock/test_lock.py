@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from support.index_server import IndexServer
+from support.index_server import IndexServer, self_signed
 from support.project import CELL, OTHER_PYTHON, PYTHON
 from support.wheels import make_framework, make_wheel, sha256
 
@@ -155,9 +155,7 @@ def test_the_mirror_in_pips_configuration_is_the_default_index(tmp_path):
 
 
 def test_a_private_authority_is_trusted_once_the_runner_file_names_it(project, tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "authority.pem"
-    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test", "-keyout", key]
-    subprocess.run([*request, "-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate], check=True)
+    certificate, key = self_signed(tmp_path)
     with IndexServer(tmp_path / "index", tls=(certificate, key)) as secure:
         project.configure(framework={"index": secure.url})
         assert "is not trusted" in project.wheelgrid("lock", code=3).err

@@ -3,12 +3,21 @@
 import base64
 import json
 import ssl
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, unquote, urlsplit
 
 from packaging.utils import canonicalize_name
 from support.wheels import sha256
+
+
+def self_signed(folder):
+    """A certificate for 127.0.0.1, and its key."""
+    key, certificate = folder / "key.pem", folder / "authority.pem"
+    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test", "-keyout", key]
+    subprocess.run([*request, "-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate], check=True)
+    return certificate, key
 
 
 class IndexServer:

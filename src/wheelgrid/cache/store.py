@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +13,7 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
+from wheelgrid.errors import CellError, InfrastructureError, disk_full
 from wheelgrid.event import EventKind
 from wheelgrid.files import remove_tree, write_atomically
 
@@ -19,6 +21,7 @@ SEAL = ".sealed.json"
 SEAL_FORMAT = 1
 PUSH_SCOPE = "push"
 OPEN_SCOPE = "open"
+_FULL_BYTES = 1 << 16
 
 
 def cache_root(environ: Mapping[str, str]) -> Path:
@@ -102,6 +105,11 @@ class Cache:
             path = Path(tempfile.mkdtemp(prefix="wheelgrid-", dir=parent))
             try:
                 yield path
+            except (CellError, InfrastructureError) as error:
+                # Many tools do not say why a write failed.
+                if shutil.disk_usage(parent).free < _FULL_BYTES:
+                    raise disk_full(parent) from error
+                raise
             finally:
                 remove_tree(path)
 

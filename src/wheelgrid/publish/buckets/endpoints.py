@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from wheelgrid.network import system_authorities
 from wheelgrid.publish.address import Location
 
 
@@ -24,4 +25,4 @@ def public_url(location: Location, environ: Mapping[str, str]) -> str:
 
 def certificates(environ: Mapping[str, str]) -> str | None:
     names = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE")
-    return next((environ[name] for name in names if environ.get(name)), None)
+    return next((environ[name] for name in names if environ.get(name)), system_authorities())
