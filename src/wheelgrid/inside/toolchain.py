@@ -28,6 +28,9 @@ def wrap_compilers(workspace: Workspace) -> None:
     search = ":".join(folder for folder in env["PATH"].split(":") if not folder.rstrip("/").endswith("/ccache"))
     _drop_pythons_own_link_flags(env)
     cuda_home = _find_toolkit(workspace) if workspace.job["cuda_version"] else None
+    if not cuda_home and "CUDA_HOME" not in workspace.job["env"]:
+        # Build scripts take the image's variable for a request to compile kernels.
+        env.pop("CUDA_HOME", None)
     flags = _borrow_from_nvidia_wheels(workspace, cuda_home) if cuda_home else []
     for name in (f"{prefix}{tool}" for prefix in ("", f"{platform.machine()}-linux-gnu-") for tool in _TOOLS):
         if real := shutil.which(name, path=search):
