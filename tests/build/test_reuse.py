@@ -3,8 +3,8 @@ import shutil
 import uuid
 
 import pytest
-from support.project import CUDA_CELL, OTHER_PYTHON, PUSH, PYTHON, finish, git
-from support.wheels import make_framework
+from support.project import CUDA_CELL, OTHER_PYTHON, PUSH, PYTHON, finish, git, wait_until
+from support.wheels import make_framework, sha256
 
 ALL_SOURCES = ["csrc/core.c", "csrc/kernel.cu", "csrc/module.c"]
 
@@ -98,6 +98,31 @@ def test_objects_are_shared_across_pythons_flavors_and_nightlies(docker_project,
     assert compiled() == [*ALL_SOURCES, "csrc/module.c"]
     make_framework(index.folder, "2.0.dev1")
     assert compiled() == []
+
+
+def test_a_later_cells_framework_is_unpacked_during_an_earlier_build_unless_its_wheel_is_there(
+    project, index, tmp_path
+):
+    cache, gate = tmp_path / "cache", tmp_path / "gate"
+    project.env["WHEELGRID_CACHE"] = str(cache)
+    wheels = [make_framework(index.folder, version) for version in ("1.0", "2.0")]
+    override = [{"when": {"flavor": "a"}, "framework": {"version": "1.0"}}]
+    wait = [f"until [ -e {gate} ]; do sleep 0.1; done"]
+    project.configure(matrix={"flavor": ["a", "b"]}, build={"before": wait}, override=override).commit()
+
+    def unpacked():
+        return [any(cache.glob(f"open/unpacked/{sha256(wheel)}-*/.sealed.json")) for wheel in wheels]
+
+    process = project.start("build", "--jobs", "1")
+    try:
+        wait_until(lambda: all(unpacked()))
+        assert len(list(process.folder.glob("cells/*"))) == 1
+    finally:
+        gate.touch()
+        finish(process)
+    shutil.rmtree(cache / "open/unpacked")
+    project.wheelgrid("build")
+    assert not any(unpacked())
 
 
 def test_runs_at_the_same_time_compile_a_file_once(cuda_project):

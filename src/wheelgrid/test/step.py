@@ -79,12 +79,9 @@ def _verdict(run: Run, cell: Cell, runs: dict[str, SuiteRun]) -> tuple[Status, s
         return "passed", None
     if all(result.status == "passed" for result in results):
         # A bare test name in a skip list may be meant for any suite, so only all of them together can tell.
-        for entry in (entry for ran in runs.values() for entry in ran.loose_skips):
-            if not any(ran.loose_skips.get(entry) for ran in runs.values()):
-                return (
-                    "failed",
-                    f"The skip list's '{entry}' matches no file and no test.\nCorrect it, or take it out.",
-                )
+        matched = {entry for ran in runs.values() for entry, found in ran.loose_skips.items() if found}
+        if unused := [entry for ran in runs.values() for entry in ran.loose_skips if entry not in matched]:
+            return "failed", f"The skip list's '{unused[0]}' matches no file and no test.\nCorrect it, or take it out."
     if any(result.status == "passed" for result in results):
         return "passed", None
     why = "; ".join(f"{name}: {ran.result.reason}" for name, ran in runs.items())
