@@ -2,6 +2,7 @@
 """From arguments to a command, and from whatever it raises to an exit code."""
 
 import argparse
+import gc
 import importlib
 import logging
 import os
@@ -43,6 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if exit_code == StoppedError.exit_code:
         # Containers and processes are gone by now; Python would still wait for a thread on a silent socket.
         os._exit(exit_code)
+    # Collecting the models' schemas at exit would add a tenth to a quick command.
+    gc.freeze()
     return exit_code
 
 
