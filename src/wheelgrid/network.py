@@ -43,16 +43,20 @@ def system_authorities() -> str | None:
 
 def proxies_for(url: str, environ: Mapping[str, str]) -> dict[str, str]:
     """The proxy that the usual variables name for this address, by scheme; empty if there is none."""
-
-    def variable(name: str) -> str:
-        return environ.get(name) or environ.get(name.upper(), "")
-
     target = urlsplit(url)
-    proxy = variable(f"{target.scheme}_proxy") or variable("all_proxy")
-    exempt = (entry.strip() for entry in variable("no_proxy").split(","))
-    if not proxy or any(_covers(entry, target) for entry in exempt if entry):
+    proxy = _variable(environ, f"{target.scheme}_proxy")
+    if not proxy or _is_exempt(target, environ):
         return {}
     return {target.scheme: proxy if "://" in proxy else f"http://{proxy}"}
+
+
+def _variable(environ: Mapping[str, str], name: str) -> str:
+    return environ.get(name) or environ.get(name.upper(), "")
+
+
+def _is_exempt(target: SplitResult, environ: Mapping[str, str]) -> bool:
+    entries = (entry.strip() for entry in _variable(environ, "no_proxy").split(","))
+    return any(_covers(entry, target) for entry in entries if entry)
 
 
 def _covers(entry: str, target: SplitResult) -> bool:
@@ -98,8 +102,11 @@ class Network:
         """A streamed response, or None where the server says that there is no such thing."""
         import requests
 
-        # Given no proxy, requests would take the process's own.
-        proxies = proxies_for(url, self.proxies) or {"no_proxy": urlsplit(url).hostname or ""}
+        # For every scheme, since a redirect may change it.
+        proxies = {name.lower().removesuffix("_proxy"): value for name, value in self.proxies.items()}
+        if _is_exempt(target := urlsplit(url), self.proxies):
+            # Given no proxy, requests would take the process's own.
+            proxies = {"no_proxy": target.hostname or ""}
         try:
             response = self._session().get(
                 self.with_login(url),
