@@ -61,8 +61,9 @@ def prepare_build(run: Run, cell: Cell) -> None:
         return
     framework = download(machine, locked.framework)[0] if locked.framework else None
     if run.options.reuse and run.options.reuse_wheels:
-        key = sha256_of_value(reuse.build_inputs(run, cell, framework, locked.build, {}))
-        if cell.settings.package.inputs or run.plan.shared_cache or machine.cache.find("wheels", key):
+        if cell.settings.package.inputs or run.plan.shared_cache:
+            return
+        if machine.cache.find("wheels", sha256_of_value(reuse.build_inputs(run, cell, framework, locked.build, {}))):
             return
     with machine.cache.scratch() as folder:
         workplace = Workplace(run, cell, framework, folder, StepLog(folder / "log", machine.redact))

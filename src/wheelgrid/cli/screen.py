@@ -51,7 +51,7 @@ class Screen:
     def as_text(self, text: str) -> str:
         """Logs and names are shown, never obeyed, by a terminal or by a CI service that reads the output."""
         text = _CONTROL.sub("", self._redact(text)).replace("##[", "## [")
-        return re.sub(r"(?m)^(\s*):(?=:)", r"\1: ", text).encode(errors="replace").decode()
+        return re.sub(r"(?m)^(\s*):(?=:)", r"\1: ", text)
 
     def say(self, *parts: str | tuple[str, str]) -> None:
         """One line, from plain parts and (text, style) parts."""

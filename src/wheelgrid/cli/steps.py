@@ -37,6 +37,8 @@ def run(arguments: Namespace, request: Request, screen: Screen) -> int:
 def _warn_if_short_of_publishing(planned: Planned, *, tested: bool) -> None:
     """Not a refusal, since other hosts may bring the rest."""
     plan, folder = planned.plan, planned.folder
+    if why_no_upload(plan, planned.event):
+        return
     any_cpu = planned.machine.runner.emulate or planned.request.executor == "ray"
     coming = [cell.id for cell in planned.cells if any_cpu or cell.arch == host_arch()]
     if short := out_of_reach(Evidence(folder, plan, folder.read_records()), planned.event, coming, tested=tested):

@@ -104,8 +104,8 @@ def _without_outputs(arguments: list[str]) -> list[str]:
     return kept
 
 
-def _files_read(real: str, arguments: list[str]) -> list[str] | None:
-    """None where that cannot be told; the compiler then runs uncached, and reports any error itself."""
+def _files_read(real: str, arguments: list[str]) -> dict[str, bytes] | None:
+    """Contents by name. None where they cannot be told; the compiler then runs uncached, and reports any error."""
     if any(re.match(r"-o.*\.o$|-fprofile-use|-fplugin|-m(arch|cpu|tune)=native|.*=native$", w) for w in arguments):
         return None
     scan = ["-rdc=true" if word in ("-dc", "--device-c") else word for word in _without_outputs(arguments)]
@@ -114,10 +114,11 @@ def _files_read(real: str, arguments: list[str]) -> list[str] | None:
     names = [re.sub(r"\\([ #])", r"\1", name) for name in re.findall(r"(?:\\ |\S)+", rule)]
     if listed.returncode or not names or not all(map(os.path.isfile, names)):
         return None
-    return None if any(_ASSEMBLER_READS.search(Path(name).read_bytes()) for name in names) else names
+    contents = {name: Path(name).read_bytes() for name in names}
+    return None if any(map(_ASSEMBLER_READS.search, contents.values())) else contents
 
 
-def _without_unused(arguments: list[str], headers: list[str], settings: dict[str, Any]) -> list[str]:
+def _without_unused(arguments: list[str], headers: dict[str, bytes], settings: dict[str, Any]) -> list[str]:
     """Python's include folders differ from cell to cell, and most files take nothing from them."""
     read = [os.path.abspath(header) for header in headers]  # noqa: PTH100
     unused = [f for f in settings["python_includes"] if not any(header.startswith(f"{f}/") for header in read)]
@@ -131,18 +132,20 @@ def _without_unused(arguments: list[str], headers: list[str], settings: dict[str
     return kept
 
 
-def _key(real: str, arguments: list[str], headers: list[str], settings: dict[str, Any]) -> str:
+def _key(real: str, arguments: list[str], headers: dict[str, bytes], settings: dict[str, Any]) -> str:
     # A small compiler may be a script that the image's digest does not cover.
     size = Path(real).stat().st_size
     context = [settings["identity"], size, os.environ.get("NVCC_CCBIN"), os.path.relpath(".", settings["root"])]
     digest = hashlib.sha256(json.dumps([context, _without_outputs(arguments), _option_files(arguments)]).encode())
-    for name in [*headers, *([real] if size < 1 << 20 else [])]:
+    for name, content in {**headers, **({real: Path(real).read_bytes()} if size < 1 << 20 else {})}.items():
         digest.update(os.fsencode(name.replace(settings["root"], "")))
-        digest.update(hashlib.sha256(Path(name).read_bytes()).digest())
+        digest.update(hashlib.sha256(content).digest())
     return digest.hexdigest()
 
 
-def _through_ccache(real: str, arguments: list[str], headers: list[str], settings: dict[str, Any]) -> tuple[int, bool]:
+def _through_ccache(
+    real: str, arguments: list[str], headers: dict[str, bytes], settings: dict[str, Any]
+) -> tuple[int, bool]:
     root, key = settings["root"], _key(real, arguments, headers, settings)
     with tempfile.TemporaryDirectory() as scratch:
         remotes = [f"file:{root}/{name}" for name in settings["remotes"]]

@@ -74,7 +74,7 @@ def objections(run: Evidence, event: Event, checkout: Path) -> list[str]:
 
 def out_of_reach(run: Evidence, event: Event, coming: Collection[str], *, tested: bool) -> list[str]:
     """The cells that will fall short of their entry even if all goes well with the `coming` ones."""
-    required = _required_levels(matching_publications(run.plan, event)) if event.kind == "push" else []
+    required = _required_levels(matching_publications(run.plan, event))
     short = (
         cell_id
         for cell_id, level in required
