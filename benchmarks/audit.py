@@ -16,8 +16,8 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from wheelgrid.audit.readers.contents import read_wheel
-from wheelgrid.audit.wheel import Expectation, audit_wheel
+from wheelgrid.steps.audit.readers.contents import read_wheel
+from wheelgrid.steps.audit.wheel import Expectation, audit_wheel
 
 
 def measure(wheel: Path, framework: Path | None, cache: Path | None) -> str:

@@ -21,14 +21,14 @@ from pathlib import Path
 import uv
 from packaging.utils import canonicalize_name
 
-from wheelgrid.cache.store import OPEN_SCOPE, Cache
-from wheelgrid.config.runner import read_runner
-from wheelgrid.files import sha256_of_file
-from wheelgrid.images.make import default_image
-from wheelgrid.images.recipe import default_recipe
-from wheelgrid.machine import Machine
-from wheelgrid.network import Network
-from wheelgrid.runtime.engine import connect
+from wheelgrid.base.files import sha256_of_file
+from wheelgrid.environment.images.make import default_image
+from wheelgrid.environment.images.recipe import default_recipe
+from wheelgrid.environment.runtime.engine import connect
+from wheelgrid.machine.cache.store import OPEN_SCOPE, Cache
+from wheelgrid.machine.host import Machine
+from wheelgrid.machine.network import Network
+from wheelgrid.model.config.runner import read_runner
 
 REPOSITORY = Path(__file__).parent.parent
 PYTHONS = ("3.10", "3.11", "3.12", "3.13")

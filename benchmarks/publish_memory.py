@@ -16,11 +16,11 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from wheelgrid.files import sha256_of_file
+from wheelgrid.base.files import sha256_of_file
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from publish.runs import Place, commit, make_run
+from steps.publish.runs import Place, commit, make_run
 from support.bos_server import BosServer
 from support.s3_server import S3Server, seaweedfs
 
@@ -28,9 +28,9 @@ from support.s3_server import S3Server, seaweedfs
 PUBLISHER = """
 import os, re, sys
 from pathlib import Path
-from wheelgrid.event import Event
-from wheelgrid.publish.step import publish
-from wheelgrid.runfolder import RunFolder
+from wheelgrid.model.event import Event
+from wheelgrid.steps.publish.step import publish
+from wheelgrid.model.runfolder import RunFolder
 
 folder, checkout = map(Path, sys.argv[1:])
 result = publish(RunFolder(folder), Event("push", "refs/heads/main"), checkout, os.environ, lambda _: None)

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import rattler
 
-from wheelgrid.axes import cuda_version, python_tag
-from wheelgrid.cache.store import OPEN_SCOPE, Cache
-from wheelgrid.config.runner import Runner
-from wheelgrid.images.recipe import DEBIAN_SUITE, DEFAULT_GLIBC
-from wheelgrid.lock.index import Target
-from wheelgrid.lock.resolve import Needs, resolve
-from wheelgrid.machine import Machine
-from wheelgrid.network import Network
+from wheelgrid.environment.images.recipe import DEBIAN_SUITE, DEFAULT_GLIBC
+from wheelgrid.machine.cache.store import OPEN_SCOPE, Cache
+from wheelgrid.machine.host import Machine
+from wheelgrid.machine.network import Network
+from wheelgrid.model.axes import cuda_version, python_tag
+from wheelgrid.model.config.runner import Runner
+from wheelgrid.packages.index import Target
+from wheelgrid.packages.resolve import Needs, resolve
 
 ROOT = Path(__file__).parent.parent
 PYTHONS = ("3.10", "3.11", "3.12", "3.13")

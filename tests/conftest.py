@@ -12,14 +12,14 @@ from support.index_server import IndexServer
 from support.project import PROJECTS, PYTHON, REPOSITORY, Project
 from support.wheels import make_framework, sha256
 
-from wheelgrid.cache.gc import trim
-from wheelgrid.cache.store import OPEN_SCOPE, Cache
-from wheelgrid.config.runner import Runner
-from wheelgrid.images.recipe import read_pin_file, read_pins
-from wheelgrid.images.toolchains import cached_toolchain
-from wheelgrid.machine import Machine
-from wheelgrid.network import Network
-from wheelgrid.runtime.engine import NoEngineError, connect
+from wheelgrid.environment.images.recipe import read_pin_file, read_pins
+from wheelgrid.environment.images.toolchains import cached_toolchain
+from wheelgrid.environment.runtime.engine import NoEngineError, connect
+from wheelgrid.machine.cache.gc import trim
+from wheelgrid.machine.cache.store import OPEN_SCOPE, Cache
+from wheelgrid.machine.host import Machine
+from wheelgrid.machine.network import Network
+from wheelgrid.model.config.runner import Runner
 
 # Kept between test runs, so that toolchains are fetched once.
 HOME = Path(platformdirs.user_cache_dir("wheelgrid-tests"))

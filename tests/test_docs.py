@@ -7,10 +7,10 @@ from support.project import PROJECTS, PYTHON, REPOSITORY
 
 from wheelgrid.cli.main import parse
 from wheelgrid.cli.parser import COMMANDS, make_parser
-from wheelgrid.config.matrix import Matrix
-from wheelgrid.config.runner import Runner
-from wheelgrid.config.schema import json_schema
-from wheelgrid.records import CellRecord
+from wheelgrid.model.config.matrix import Matrix
+from wheelgrid.model.config.runner import Runner
+from wheelgrid.model.config.schema import json_schema
+from wheelgrid.model.records import CellRecord
 
 PAGES = [*REPOSITORY.glob("*.md"), *sorted(REPOSITORY.glob("docs/**/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -14,17 +14,17 @@ from pathlib import Path
 
 import nox
 
-from wheelgrid.cache.store import cache_root
+from wheelgrid.base.errors import NothingToRunError, StoppedError, WheelgridError
+from wheelgrid.base.files import write_atomically
 from wheelgrid.cli.main import carry_out, command_named, parse
 from wheelgrid.cli.parser import make_parser
 from wheelgrid.cli.screen import Screen
-from wheelgrid.config.matrix import find_matrix_file, read_matrix
-from wheelgrid.errors import NothingToRunError, StoppedError, WheelgridError
-from wheelgrid.files import write_atomically
-from wheelgrid.plan.cells import expand_axes
-from wheelgrid.records import CellRecord
-from wheelgrid.request import Request, continue_run, new_run_folder, plan_run
+from wheelgrid.machine.cache.store import cache_root
+from wheelgrid.model.config.matrix import find_matrix_file, read_matrix
+from wheelgrid.model.records import CellRecord
+from wheelgrid.runs.request import Request, continue_run, new_run_folder, plan_run
 from wheelgrid.source.git import find_checkout
+from wheelgrid.steps.plan.cells import expand_axes
 
 __all__ = ["register"]
 
@@ -151,8 +151,8 @@ class _Sessions:
             session.skip(reason)
 
     def _run_cells(self, cells: list[str], build: bool, arguments: Namespace, request: Request, screen: Screen) -> int:
-        from wheelgrid import flow
         from wheelgrid.cli.steps import finish
+        from wheelgrid.runs import flow
 
         planned = (plan_run if build else continue_run)(replace(request, among=tuple(cells)))
         wanted = tuple(cell for cell in planned.selected if cell in cells)

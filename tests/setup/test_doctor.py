@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 from support.project import PUSH, PYTHON
 
-from wheelgrid.gpus import Gpu
-from wheelgrid.machine import has_emulator
+from wheelgrid.machine.gpus import Gpu
+from wheelgrid.machine.host import has_emulator
 from wheelgrid.setup import host_checks
 
 

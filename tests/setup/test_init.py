@@ -6,13 +6,13 @@ import tomllib
 import pytest
 from support.project import PROJECTS, git
 
-from wheelgrid.config.matrix import read_matrix
-from wheelgrid.errors import ConfigError
-from wheelgrid.gpus import Gpu
-from wheelgrid.plan.cells import expand_axes, resolve_settings
-from wheelgrid.plan.templates import cell_values
+from wheelgrid.base.errors import ConfigError
+from wheelgrid.machine.gpus import Gpu
+from wheelgrid.model.config.matrix import read_matrix
+from wheelgrid.model.templates import cell_values
 from wheelgrid.setup.init import initialize
 from wheelgrid.setup.origin import requirement_from
+from wheelgrid.steps.plan.cells import expand_axes, resolve_settings
 
 KERNEL = {"csrc/kernel.cu": "__global__ void k() {}\n"}
 TORCH = {**KERNEL, "setup.py": "from setuptools import setup\nimport numpy, torch\nsetup()\n"}

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from support.project import CELL, git
 
-from wheelgrid.errors import CellError
+from wheelgrid.base.errors import CellError
 from wheelgrid.source.copy import copy_source, files_in
 from wheelgrid.source.state import take_snapshot
 

@@ -2,12 +2,12 @@
 
 import textwrap
 
-from wheelgrid.config.matrix import read_matrix
-from wheelgrid.event import Event
-from wheelgrid.plan.step import make_plan
-from wheelgrid.records import Source
+from wheelgrid.model.config.matrix import read_matrix
+from wheelgrid.model.event import Event
+from wheelgrid.model.records import Source
 from wheelgrid.source.changes import Changes
 from wheelgrid.source.state import Snapshot
+from wheelgrid.steps.plan.step import make_plan
 
 FILES = ("setup.py", "docs/index.md", "src/a.cu", "tests/test_a.py", "tests/multi/test_b.py", "skip.txt")
 ONE_CELL = '[matrix]\ncuda = ["cu130"]\npython = ["3.12"]\n'

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
-from wheelgrid.words import TERMINAL_ESCAPE
+from wheelgrid.base.words import TERMINAL_ESCAPE
 
 _READ_WIDTH = 2000
 _SHOWN_WIDTH = 300

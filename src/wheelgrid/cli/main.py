@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from wheelgrid.base.errors import StoppedError, WheelgridError, from_os_error
 from wheelgrid.cli.parser import make_parser
-from wheelgrid.errors import StoppedError, WheelgridError, from_os_error
 
 if TYPE_CHECKING:
     from wheelgrid.cli.screen import Screen
-    from wheelgrid.request import Request
+    from wheelgrid.runs.request import Request
 
     Command = Callable[[argparse.Namespace, Request, Screen], int]
 
@@ -88,7 +88,7 @@ def carry_out(
 def _request(
     arguments: argparse.Namespace, environ: dict[str, str], screen: "Screen", stop: threading.Event
 ) -> "Request":
-    from wheelgrid.request import Request
+    from wheelgrid.runs.request import Request
 
     given = vars(arguments)
     same_name = ("source", "matrix", "runner", "run_dir", "event", "ref", "base", "runtime", "lock", "jobs")

@@ -6,10 +6,10 @@ from datetime import UTC, datetime, timedelta
 
 from wheelgrid.cli.screen import Screen
 from wheelgrid.cli.summary import outcome_as_json, show_outcome
-from wheelgrid.nightly.history import trends
-from wheelgrid.nightly.night import NightOptions, run_night
+from wheelgrid.model.history import trends
 from wheelgrid.report.page import write_report
-from wheelgrid.request import Request
+from wheelgrid.runs.nightly.night import NightOptions, run_night
+from wheelgrid.runs.request import Request
 
 
 def nightly(arguments: Namespace, request: Request, screen: Screen) -> int:

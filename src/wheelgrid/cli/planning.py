@@ -2,12 +2,12 @@
 
 from argparse import Namespace
 
+from wheelgrid.base.words import counted
 from wheelgrid.cli import github
 from wheelgrid.cli.screen import Screen
-from wheelgrid.config.matrix import AXES
-from wheelgrid.records import Cell
-from wheelgrid.request import Planned, Request, plan_run
-from wheelgrid.words import counted
+from wheelgrid.model.config.matrix import AXES
+from wheelgrid.model.records import Cell
+from wheelgrid.runs.request import Planned, Request, plan_run
 
 
 def plan(arguments: Namespace, request: Request, screen: Screen) -> int:
@@ -32,7 +32,7 @@ def plan(arguments: Namespace, request: Request, screen: Screen) -> int:
 def give_job_matrix(planned: Planned, screen: Screen) -> None:
     if "GITHUB_OUTPUT" not in screen.environ:
         return
-    from wheelgrid.publish.rule import why_no_upload
+    from wheelgrid.steps.publish.rule import why_no_upload
 
     jobs = [
         {

@@ -2,13 +2,13 @@
 
 from argparse import Namespace
 
+from wheelgrid.base.errors import ConfigError
 from wheelgrid.cli.screen import Screen
 from wheelgrid.cli.summary import outcome_as_json, show_outcome
-from wheelgrid.errors import ConfigError
-from wheelgrid.replay import bisect as search
-from wheelgrid.replay.repro import replay
-from wheelgrid.request import Request
-from wheelgrid.workplace import ShellClosed
+from wheelgrid.environment.workdir import ShellClosed
+from wheelgrid.runs.replay import bisect as search
+from wheelgrid.runs.replay.repro import replay
+from wheelgrid.runs.request import Request
 
 
 def repro(arguments: Namespace, request: Request, screen: Screen) -> int:

@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
+from wheelgrid.base.errors import WheelgridError
+from wheelgrid.base.secrets import Redactor
+from wheelgrid.base.words import duration
 from wheelgrid.cli import github
-from wheelgrid.errors import WheelgridError
-from wheelgrid.progress import CellFinished, Notice, Progress, StepStarted, Transfer
-from wheelgrid.secrets import Redactor
-from wheelgrid.words import duration
+from wheelgrid.machine.progress import CellFinished, Notice, Progress, StepStarted, Transfer
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType

@@ -3,10 +3,10 @@
 from argparse import Namespace
 from dataclasses import asdict
 
+from wheelgrid.base.errors import InfrastructureError
 from wheelgrid.cli.screen import Screen
-from wheelgrid.errors import InfrastructureError
-from wheelgrid.gpus import usable_gpus
-from wheelgrid.request import Request
+from wheelgrid.machine.gpus import usable_gpus
+from wheelgrid.runs.request import Request
 from wheelgrid.setup.doctor import examine
 from wheelgrid.setup.init import initialize
 from wheelgrid.setup.origin import own_requirement

@@ -3,19 +3,19 @@
 from argparse import Namespace
 from typing import Any
 
-from wheelgrid import flow
+from wheelgrid.base.errors import PublishRefusedError, worst_exit_code
+from wheelgrid.base.words import listing
 from wheelgrid.cli.planning import give_job_matrix
 from wheelgrid.cli.screen import Screen
 from wheelgrid.cli.summary import outcome_as_json, show_outcome
-from wheelgrid.errors import PublishRefusedError, worst_exit_code
-from wheelgrid.event import detect_event
-from wheelgrid.machine import host_arch
-from wheelgrid.progress import Notice
-from wheelgrid.publish import step as publishing
-from wheelgrid.publish.rule import Evidence, out_of_reach, why_no_upload
-from wheelgrid.replay.blame import assign_blame
-from wheelgrid.request import Planned, Request, continue_run, has_latest_run, plan_run
-from wheelgrid.words import listing
+from wheelgrid.machine.host import host_arch
+from wheelgrid.machine.progress import Notice
+from wheelgrid.model.event import detect_event
+from wheelgrid.runs import flow
+from wheelgrid.runs.replay.blame import assign_blame
+from wheelgrid.runs.request import Planned, Request, continue_run, has_latest_run, plan_run
+from wheelgrid.steps.publish import step as publishing
+from wheelgrid.steps.publish.rule import Evidence, out_of_reach, why_no_upload
 
 
 def run(arguments: Namespace, request: Request, screen: Screen) -> int:

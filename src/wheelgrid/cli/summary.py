@@ -4,11 +4,11 @@ import shlex
 from collections import Counter, defaultdict
 from typing import Any
 
+from wheelgrid.base.words import duration
 from wheelgrid.cli import github
 from wheelgrid.cli.screen import Screen
-from wheelgrid.flow import Outcome
-from wheelgrid.records import CellRecord
-from wheelgrid.words import duration
+from wheelgrid.model.records import CellRecord
+from wheelgrid.runs.flow import Outcome
 
 _HEADER = ("cell", "status", "time", "wheel", "tests")
 

@@ -3,20 +3,20 @@
 import json
 from argparse import Namespace
 
-from wheelgrid import axes
-from wheelgrid.cache.gc import trim
-from wheelgrid.cache.store import cache_root
+from wheelgrid.base.errors import ConfigError
 from wheelgrid.cli.screen import Screen
-from wheelgrid.config.matrix import find_matrix_file, read_matrix
-from wheelgrid.config.runner import read_size
-from wheelgrid.errors import ConfigError
-from wheelgrid.images import pulled
-from wheelgrid.request import Request, continue_run
+from wheelgrid.environment.images import pulled
+from wheelgrid.machine.cache.gc import trim
+from wheelgrid.machine.cache.store import cache_root
+from wheelgrid.model import axes
+from wheelgrid.model.config.matrix import find_matrix_file, read_matrix
+from wheelgrid.model.config.runner import read_size
+from wheelgrid.runs.request import Request, continue_run
 from wheelgrid.source.git import find_checkout
 
 
 def audit(arguments: Namespace, request: Request, screen: Screen) -> int:
-    from wheelgrid.audit.wheel import Expectation, audit_wheel
+    from wheelgrid.steps.audit.wheel import Expectation, audit_wheel
 
     try:
         archs = axes.read_gpu_archs(arguments.gpu_archs)
@@ -42,9 +42,9 @@ def audit(arguments: Namespace, request: Request, screen: Screen) -> int:
 
 
 def report(arguments: Namespace, request: Request, screen: Screen) -> int:
-    from wheelgrid.nightly.history import History, read_history
-    from wheelgrid.nightly.lastgood import history_folder
+    from wheelgrid.model.history import History, read_history
     from wheelgrid.report.page import write_report
+    from wheelgrid.runs.nightly.lastgood import history_folder
 
     folder = request.named_folder()
     try:
@@ -63,7 +63,7 @@ def report(arguments: Namespace, request: Request, screen: Screen) -> int:
 
 
 def pin(arguments: Namespace, request: Request, screen: Screen) -> int:
-    from wheelgrid.images.pinning import pin_images
+    from wheelgrid.setup.pin import pin_images
 
     matrix_file = find_matrix_file(find_checkout(request.source), request.path(request.matrix, "WHEELGRID_MATRIX"))
     path, before, after = pin_images(matrix_file, read_matrix(matrix_file), request.machine("local"), arguments.update)
@@ -90,7 +90,7 @@ def gc(arguments: Namespace, request: Request, screen: Screen) -> int:
 
 
 def schema(arguments: Namespace, request: Request, screen: Screen) -> int:
-    from wheelgrid.config.schema import json_schema
+    from wheelgrid.model.config.schema import json_schema
 
     print(json.dumps(json_schema(arguments.kind), indent=2))
     return 0

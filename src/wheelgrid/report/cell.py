@@ -4,11 +4,11 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from wheelgrid.records import CellRecord, SuiteResult
+from wheelgrid.model.records import CellRecord, SuiteResult
+from wheelgrid.model.runfolder import RunFolder
 from wheelgrid.report.entries import Entry
 from wheelgrid.report.excerpt import read_excerpt
 from wheelgrid.report.markup import Content, Markup, badge, status_class, tag
-from wheelgrid.runfolder import RunFolder
 
 _MOST_ITEMS = 30
 

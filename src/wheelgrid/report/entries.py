@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from wheelgrid.errors import ConfigError
-from wheelgrid.records import Cell, CellRecord, Plan
-from wheelgrid.runfolder import RunFolder
+from wheelgrid.base.errors import ConfigError
+from wheelgrid.model.records import Cell, CellRecord, Plan
+from wheelgrid.model.runfolder import RunFolder
 
 NOT_SELECTED = "not selected"
 WORST_FIRST = ("failed", "error", "unreadable", "missing", "pending", "untested", "passed", "skipped", NOT_SELECTED)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from wheelgrid.words import TERMINAL_ESCAPE
+from wheelgrid.base.words import TERMINAL_ESCAPE
 
 _LINES_BEFORE, _LINES_AFTER = 10, 14
 _WIDTH = 400

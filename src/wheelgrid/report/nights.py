@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from wheelgrid.nightly.history import Night, Trend, trends
+from wheelgrid.model.history import Night, Trend, trends
 from wheelgrid.report.markup import Content, Markup, badge, status_class, table, tag
 
 _NIGHTS_SHOWN = 30

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 
-from wheelgrid.errors import ConfigError
-from wheelgrid.files import write_atomically
-from wheelgrid.nightly.history import History, read_history
-from wheelgrid.records import Plan
+from wheelgrid.base.errors import ConfigError
+from wheelgrid.base.files import write_atomically
+from wheelgrid.model.history import History, read_history
+from wheelgrid.model.records import Plan
+from wheelgrid.model.runfolder import RunFolder
 from wheelgrid.report.cell import cell_details
 from wheelgrid.report.entries import NOT_SELECTED, WORST_FIRST, Entry, count_statuses, read_entries
 from wheelgrid.report.grid import grid
 from wheelgrid.report.markup import Content, Markup, badge, tag
 from wheelgrid.report.nights import history_by_night, latest_news
 from wheelgrid.report.timeline import timeline
-from wheelgrid.runfolder import RunFolder
 
 _EVENTS = {"pr": "Pull request", "push": "Push", "schedule": "Nightly run", "local": "Local run"}
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from wheelgrid.records import Span
+from wheelgrid.base.words import duration
+from wheelgrid.model.records import Span
 from wheelgrid.report.entries import Entry
 from wheelgrid.report.markup import Content, Markup, tag
-from wheelgrid.words import duration
 
 _STEPS = ("lock", "build", "audit", "test")
 _THINNEST_PERCENT = 0.3

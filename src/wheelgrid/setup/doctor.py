@@ -4,22 +4,22 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from wheelgrid.config.matrix import find_matrix_file, read_matrix
-from wheelgrid.errors import ConfigError, InfrastructureError
-from wheelgrid.event import Event, detect_event
-from wheelgrid.gpus import Gpu, usable_gpus
-from wheelgrid.machine import Machine, host_arch
-from wheelgrid.plan.step import make_plan
-from wheelgrid.records import Cell
-from wheelgrid.request import Request, matrix_name
-from wheelgrid.runtime.engine import connect, engine_errors
+from wheelgrid.base.errors import ConfigError, InfrastructureError
+from wheelgrid.base.words import counted
+from wheelgrid.environment.runtime.engine import connect, engine_errors
+from wheelgrid.machine.gpus import Gpu, usable_gpus
+from wheelgrid.machine.host import Machine, host_arch
+from wheelgrid.model.config.matrix import find_matrix_file, read_matrix
+from wheelgrid.model.event import Event, detect_event
+from wheelgrid.model.records import Cell
+from wheelgrid.runs.request import Request, matrix_name
 from wheelgrid.setup import host_checks
 from wheelgrid.setup.check import Check
 from wheelgrid.setup.service_checks import check_indexes, check_keys
 from wheelgrid.source.changes import Changes
 from wheelgrid.source.git import find_checkout
 from wheelgrid.source.state import take_snapshot
-from wheelgrid.words import counted
+from wheelgrid.steps.plan.step import make_plan
 
 
 def examine(request: Request) -> Iterator[Check]:

@@ -1,7 +1,7 @@
 """Which NVIDIA driver a CUDA version needs."""
 
-from wheelgrid.axes import cuda_major
-from wheelgrid.gpus import Gpu
+from wheelgrid.machine.gpus import Gpu
+from wheelgrid.model.axes import cuda_major
 
 # By CUDA's major version: within one, machine code runs on any driver of that branch or later.
 _LEAST_DRIVER = {"11": 450, "12": 525, "13": 580}

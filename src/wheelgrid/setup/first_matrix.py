@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from wheelgrid.errors import ConfigError
-from wheelgrid.frameworks import Paddle
-from wheelgrid.gpus import Gpu
+from wheelgrid.base.errors import ConfigError
+from wheelgrid.machine.gpus import Gpu
+from wheelgrid.model.frameworks import Paddle
 from wheelgrid.setup.drivers import is_too_old
 from wheelgrid.setup.survey import Survey
 

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from wheelgrid.axes import cuda_version
-from wheelgrid.gpus import Gpu
-from wheelgrid.images.recipe import DEFAULT_BASE, own_base_tag
-from wheelgrid.machine import Machine, has_emulator, host_arch
-from wheelgrid.records import Cell
-from wheelgrid.runtime.engine import find_image
+from wheelgrid.base.words import counted
+from wheelgrid.environment.images.recipe import DEFAULT_BASE, own_base_tag
+from wheelgrid.environment.runtime.engine import find_image
+from wheelgrid.machine.gpus import Gpu
+from wheelgrid.machine.host import Machine, has_emulator, host_arch
+from wheelgrid.model.axes import cuda_version
+from wheelgrid.model.records import Cell
 from wheelgrid.setup.check import Check
 from wheelgrid.setup.drivers import is_too_old, least_driver
-from wheelgrid.words import counted
 
 _LEAST_FREE_GB, _AMPLE_FREE_GB = 2, 20
 

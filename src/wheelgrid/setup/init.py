@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from wheelgrid.config.matrix import find_matrix_file
-from wheelgrid.errors import ConfigError
-from wheelgrid.gpus import Gpu
-from wheelgrid.machine import host_arch
+from wheelgrid.base.errors import ConfigError
+from wheelgrid.machine.gpus import Gpu
+from wheelgrid.machine.host import host_arch
+from wheelgrid.model.config.matrix import find_matrix_file
 from wheelgrid.setup.first_matrix import first_matrix
 from wheelgrid.setup.survey import Survey, survey_project
 from wheelgrid.setup.workflows import REQUIREMENT_VARIABLE, workflow_files

@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from wheelgrid.errors import CellError, InfrastructureError
-from wheelgrid.event import Event
-from wheelgrid.lock.index import list_wheels
-from wheelgrid.lock.offers import index_of, require_offers
-from wheelgrid.machine import Machine
-from wheelgrid.network import Network, as_url, local_path
-from wheelgrid.publish.buckets.keys import KEY_VARIABLES
-from wheelgrid.publish.rule import matching_publications
-from wheelgrid.records import Cell, Plan
+from wheelgrid.base.errors import CellError, InfrastructureError
+from wheelgrid.base.words import counted
+from wheelgrid.machine.host import Machine
+from wheelgrid.machine.network import Network, as_url, local_path
+from wheelgrid.model.event import Event
+from wheelgrid.model.records import Cell, Plan
+from wheelgrid.packages.index import list_wheels
 from wheelgrid.setup.check import Check
-from wheelgrid.words import counted
+from wheelgrid.steps.lock.offers import index_of, require_offers
+from wheelgrid.steps.publish.rule import matching_publications
+from wheelgrid.storage.buckets.keys import KEY_VARIABLES
 
 # Every suite installs it, so any default index must have it.
 _ALWAYS_NEEDED = "pytest"

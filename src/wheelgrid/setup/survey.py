@@ -13,11 +13,11 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from wheelgrid.config.table import read_toml
-from wheelgrid.frameworks import Paddle, PyTorch
-from wheelgrid.globs import is_test_file
-from wheelgrid.imports import DISTRIBUTIONS, imported_by
-from wheelgrid.lock.project import read_project
+from wheelgrid.base.globs import is_test_file
+from wheelgrid.base.imports import DISTRIBUTIONS, imported_by
+from wheelgrid.model.config.table import read_toml
+from wheelgrid.model.frameworks import Paddle, PyTorch
+from wheelgrid.packages.project import read_project
 from wheelgrid.setup.tree import NATIVE_SUFFIXES, Tree, folder_of
 
 _USES_GPU = re.compile(r"""(?i)\.(cuda|gpu)\b|["'](cuda|gpu)(:\w*)?["']|CUDAPlace|(^|/|_)(gpu|cuda)(/|_|\.py)""")

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from wheelgrid.config.table import read_toml
-from wheelgrid.errors import ConfigError
-from wheelgrid.files import MAX_TEXT_BYTES
+from wheelgrid.base.errors import ConfigError
+from wheelgrid.base.files import MAX_TEXT_BYTES
+from wheelgrid.model.config.table import read_toml
 from wheelgrid.source.git import Git
 
 NATIVE_SUFFIXES = (".cu", ".c", ".cc", ".cpp", ".cxx", ".pyx")

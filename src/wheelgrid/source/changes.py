@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from wheelgrid.event import Event
+from wheelgrid.model.event import Event
 from wheelgrid.source.git import Git
 from wheelgrid.source.state import Snapshot
 

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from wheelgrid.errors import CellError
-from wheelgrid.files import sha256_of_file, sha256_of_value
-from wheelgrid.globs import matching
-from wheelgrid.records import Source
+from wheelgrid.base.errors import CellError
+from wheelgrid.base.files import sha256_of_file, sha256_of_value
+from wheelgrid.base.globs import matching
+from wheelgrid.model.records import Source
 from wheelgrid.source import lfs
 from wheelgrid.source.git import Git
 from wheelgrid.source.refs import restore_refs

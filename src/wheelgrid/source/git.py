@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from wheelgrid.errors import CellError, ConfigError, InfrastructureError
+from wheelgrid.base.errors import CellError, ConfigError, InfrastructureError
 
 # Only these reach git: a GIT_DIR or GIT_INDEX_FILE left by a hook would point it at the wrong repository.
 _INHERITED = ("PATH", "HOME", "XDG_CONFIG_HOME", "TMPDIR", "SUDO_UID", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_NOSYSTEM")

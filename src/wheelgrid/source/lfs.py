@@ -7,8 +7,8 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from wheelgrid.errors import CellError
-from wheelgrid.files import sha256_of_file
+from wheelgrid.base.errors import CellError
+from wheelgrid.base.files import sha256_of_file
 from wheelgrid.source.git import Git
 
 _POINTER = re.compile(rb"version https://\S+\n(?:ext-.*\n)*oid sha256:([0-9a-f]{64})\n")

@@ -2,8 +2,8 @@
 
 import os
 
-from wheelgrid.files import sha256_of_value
-from wheelgrid.records import Source, Tag
+from wheelgrid.base.files import sha256_of_value
+from wheelgrid.model.records import Source, Tag
 from wheelgrid.source.git import Git
 
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from wheelgrid.errors import ConfigError, PublishRefusedError
-from wheelgrid.event import Event
-from wheelgrid.records import Source
+from wheelgrid.base.errors import ConfigError, PublishRefusedError
+from wheelgrid.model.event import Event
+from wheelgrid.model.records import Source
 from wheelgrid.source import lfs
 from wheelgrid.source.git import Git
 from wheelgrid.source.refs import digest_of_other_refs, tags_in_history

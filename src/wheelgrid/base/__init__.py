@@ -1,0 +1,1 @@
+"""Errors, files, globs and secrets: what every layer may use."""

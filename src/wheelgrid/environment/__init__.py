@@ -1,0 +1,1 @@
+"""Where a cell runs: its work folder, runtime and image."""

@@ -1,0 +1,40 @@
+"""One run, as its steps see it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from wheelgrid.base.files import sha256_of_value
+from wheelgrid.environment.runtime.job import Runtime
+from wheelgrid.machine.host import Machine
+from wheelgrid.model.records import Cell, Lock, Pin, Plan
+from wheelgrid.model.runfolder import RunFolder
+
+
+@dataclass(frozen=True)
+class Options:
+    # False turns off every kind of reuse of compiled code.
+    reuse: bool = True
+    reuse_wheels: bool = True
+    # Tests to narrow the run to.
+    only_tests: tuple[str, ...] = ()
+    # The step whose environment to open, in place of running it.
+    shell: str | None = None
+    # What a replay takes from its record, where a fresh run would work it out.
+    source_date_epoch: int | None = None
+    dependencies: Mapping[str, tuple[Pin, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, repr=False)
+class Run:
+    folder: RunFolder
+    plan: Plan
+    lock: Lock
+    checkout: Path
+    machine: Machine
+    runtime: Runtime
+    options: Options = Options()
+
+    def fact_about(self, cell: Cell, kind: str) -> str:
+        """The name under which the cache remembers something of this checkout's cell."""
+        return f"{kind}-{sha256_of_value([str(self.checkout), cell.settings.package.path, cell.id])}"

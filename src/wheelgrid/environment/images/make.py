@@ -1,0 +1,123 @@
+"""Making a default image from its recipe."""
+
+import shutil
+import subprocess
+import tarfile
+from pathlib import Path
+from typing import Any
+
+from wheelgrid.base.errors import CellError, InfrastructureError, WheelgridError
+from wheelgrid.environment.images.recipe import DEBIAN_SUITE, DEFAULT_BASE, DEFAULT_PREFIX, own_base_tag, reference_to
+from wheelgrid.environment.images.toolchains import install_toolchain
+from wheelgrid.environment.runtime.engine import PLATFORMS, engine_errors, find_image, pull
+from wheelgrid.machine.host import Machine
+from wheelgrid.machine.progress import Notice
+from wheelgrid.model.records import Recipe
+
+
+def default_image(client: Any, machine: Machine, recipe: Recipe) -> str:
+    """The image's id. It is made only if the engine lacks it."""
+    tag = f"wheelgrid:{recipe.arch}-{reference_to(recipe).removeprefix(DEFAULT_PREFIX)[:32]}"
+    with engine_errors("make the default image"):
+        if found := find_image(client, tag):
+            return str(found["Id"])
+        # One at a time, so that the next one finds the layers that they share.
+        with machine.cache.turn(f"image-{recipe.arch}"):
+            if not find_image(client, tag):
+                machine.emit(Notice(f"Making the default image {tag} from its pins; this happens once."))
+                _build(client, machine, recipe, tag)
+        return str(client.api.inspect_image(tag)["Id"])
+
+
+def _build(client: Any, machine: Machine, recipe: Recipe, tag: str) -> None:
+    base = _base_image(client, machine, recipe)
+    with machine.cache.scratch() as scratch:
+        context = scratch / "context"
+        for name in ("python", "cuda"):
+            (context / name).mkdir(parents=True)
+        (context / "Dockerfile").write_text(recipe.dockerfile)
+        (context / "debian.txt").write_text("\n".join(recipe.debian_packages) + "\n")
+        for name, pins in recipe.toolchains.items():
+            folder, parent = ("cuda", "/usr/local") if name == "cuda" else (f"python/{name}-{name}", "/opt")
+            install_toolchain(machine, pins, recipe.arch, context / folder, Path(parent, folder))
+        with (scratch / "context.tar").open("w+b") as file:
+            with tarfile.open(fileobj=file, mode="w") as archive:
+                archive.add(context, ".", filter=_for_any_user)
+            file.seek(0)
+            lines = client.api.build(
+                fileobj=file,
+                custom_context=True,
+                tag=tag,
+                buildargs={"BASE": base, **machine.network.proxies},
+                network_mode="host",
+                forcerm=True,
+                rm=True,
+                decode=True,
+            )
+            _follow(machine, lines)
+
+
+def _for_any_user(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    if member.name.endswith("/share/terminfo") or member.name.endswith("/share/man"):
+        return None
+    member.uid = member.gid = 0
+    member.uname = member.gname = ""
+    member.mode = 0o755 if member.isdir() or member.mode & 0o100 else 0o644
+    return member
+
+
+def _follow(machine: Machine, lines: Any) -> None:
+    said = ""
+    for line in lines:
+        machine.check_stop()
+        said = (said + line.get("stream", ""))[-20_000:]
+        if "error" in line:
+            errors = [text[text.index("E: ") :] for text in said.splitlines() if "E: " in text]
+            problem = f"The default image could not be made: {(errors or [line['error']])[0].strip()[:300]}"
+            if "Failed to fetch" not in said and ("was not found" in problem or "Unable to locate" in problem):
+                raise CellError(problem, "Check build.system-packages; no other version is taken in its place.")
+            raise InfrastructureError(problem, "Check that containers on the host's network reach Debian's mirror.")
+
+
+def _base_image(client: Any, machine: Machine, recipe: Recipe) -> str:
+    """Every Debian package is pinned, so either way of getting the base ends with the same ones."""
+    base = machine.runner.base_image or recipe.base
+    own_tag = own_base_tag(recipe.arch)
+    if base == DEFAULT_BASE and find_image(client, own_tag):
+        return own_tag
+    architecture = PLATFORMS[recipe.arch].removeprefix("linux/")
+    local = find_image(client, base)
+    if local and (local["Architecture"] == architecture or base != DEFAULT_BASE):
+        return str(local["Id"])
+    try:
+        if machine.runner.base_image == "":
+            raise InfrastructureError("The runner file asks for a base made of Debian's packages.")
+        pull(client, machine, base, recipe.arch)
+        return str(client.api.inspect_image(base)["Id"])
+    except WheelgridError as error:
+        machine.check_stop()
+        if base != DEFAULT_BASE:
+            raise
+        _bootstrap(client, machine, architecture, own_tag, error.problem)
+    return own_tag
+
+
+def _bootstrap(client: Any, machine: Machine, architecture: str, tag: str, reason: str) -> None:
+    if not shutil.which("mmdebstrap", path=machine.search_path):
+        raise InfrastructureError(reason, "Install mmdebstrap, which makes the base from Debian's packages.")
+    machine.emit(Notice("Making the base image from Debian's packages."))
+    with machine.cache.scratch() as scratch, (scratch / "base.tar").open("w+b") as file:
+        result = subprocess.run(
+            ["mmdebstrap", "--variant=apt", f"--architectures={architecture}", DEBIAN_SUITE, "-"],
+            env={"PATH": machine.search_path, **machine.network.proxies},
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=subprocess.PIPE,
+        )
+        machine.check_stop()
+        if result.returncode:
+            lines = result.stderr.decode(errors="replace").splitlines()
+            first = next((line for line in lines if line.startswith("E:")), "it gave no reason")
+            raise InfrastructureError(f"mmdebstrap failed: {first}", "Name a Debian image as the runner's base-image.")
+        repository, _, version = tag.partition(":")
+        client.api.import_image_from_file(file.name, repository, version)

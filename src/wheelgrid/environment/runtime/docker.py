@@ -1,0 +1,220 @@
+"""Running a cell in a container."""
+
+import os
+import re
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from wheelgrid.base.errors import CellError, ConfigError
+from wheelgrid.environment.images import pulled
+from wheelgrid.environment.images.make import default_image
+from wheelgrid.environment.runtime.engine import (
+    NoEngineError,
+    caller,
+    connect,
+    engine_errors,
+    find_image,
+    pull,
+    resolve_tag,
+)
+from wheelgrid.environment.runtime.job import Ended, Job, RuntimeName, Site, launch_arguments, lifeline
+from wheelgrid.environment.runtime.terminal import converse
+from wheelgrid.machine.host import Machine, has_emulator, host_arch
+from wheelgrid.model.axes import python_tag
+
+ROOT = "/wheelgrid"
+
+
+class DockerRuntime:
+    name: RuntimeName = "docker"
+    glibc: str | None = None
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+
+    @cached_property
+    def client(self) -> Any:
+        """Connected on first use: planning, and locking default images, need no engine."""
+        return connect(self._machine)
+
+    @cached_property
+    def _user(self) -> str:
+        return caller(self.client)
+
+    def check(self) -> None:
+        with engine_errors("answer"):
+            self.client.ping()
+
+    def why_not(self, arch: str) -> str | None:
+        if arch == host_arch():
+            return None
+        if not self._machine.runner.emulate:
+            return f"this host is {host_arch()}; --emulate runs {arch} cells under qemu"
+        return None if has_emulator(arch) else f"no emulator for {arch} is registered; `wheelgrid doctor` says how"
+
+    def pin_image(self, named: str, arch: str) -> tuple[str | None, str | None]:
+        if "@sha256:" in named and not self._has_engine():
+            return named, None
+        reference = resolve_tag(self.client, named)
+        with engine_errors(f"inspect {named}"):
+            local = None if self.why_not(arch) else find_image(self.client, reference)
+            return reference, self._glibc_of(local["Id"]) if local else None
+
+    def fingerprint(self, site: Site) -> Mapping[str, str]:
+        return {"compilers": _locked_image(site), "python": site.python or ""}
+
+    def root(self, work: Path) -> str:
+        return ROOT
+
+    def image_for(self, site: Site) -> str:
+        """The locked image's id, once the engine has it."""
+        reference, cell = _locked_image(site), site.cell
+        if site.recipe:
+            if not site.python and python_tag(cell.python) not in site.recipe.toolchains:
+                raise CellError(f"The default images have no Python {cell.python}.", "Name an image as build.image.")
+            return default_image(self.client, self._machine, site.recipe)
+        with engine_errors(f"fetch {reference}"), self._machine.cache.turn(f"image-{reference[-64:]}"):
+            if not find_image(self.client, reference):
+                if reference.startswith("sha256:"):
+                    raise CellError(
+                        f"The locked image {reference} came from no registry, and this engine lacks it.",
+                        "Bring it over with docker save and docker load.",
+                    )
+                pull(self.client, self._machine, reference, cell.arch)
+                pulled.note_pull(self._machine, reference)
+            pulled.note_use(self._machine, reference)
+            return str(self.client.api.inspect_image(reference)["Id"])
+
+    def run(self, job: Job, write: Callable[[bytes], object]) -> Ended:
+        image = self.image_for(job.site)
+        self._machine.check_stop()
+        with engine_errors("run the cell"), lifeline(job.work):
+            container = self.client.containers.create(image, **self._options(job))
+            try:
+                exit_code = self._attend(container, job, write)
+            finally:
+                self._remove(container)
+        self._machine.check_stop()
+        return Ended(exit_code, image if job.site.recipe else job.site.image)
+
+    def _options(self, job: Job) -> dict[str, Any]:
+        from docker.types import DeviceRequest, LogConfig, Mount
+
+        runner = self._machine.runner
+        mounts = [Mount(ROOT, str(job.work), type="bind")]
+        for mount in job.mounts:
+            # The engine would make missing mount points as root.
+            point = job.work / mount.target
+            point.parent.mkdir(parents=True, exist_ok=True)
+            if mount.source.is_dir():
+                point.mkdir(exist_ok=True)
+            else:
+                point.touch()
+            mounts.append(Mount(f"{ROOT}/{mount.target}", str(mount.source), "bind", mount.mode != "shared"))
+        for source, target, *mode in (text.split(":") for text in runner.mounts):
+            if not Path(source).exists():
+                raise ConfigError(f"The runner file mounts {source}, which does not exist.", "Correct the path.")
+            mounts.append(Mount(target, source, "bind", mode != ["rw"]))
+        uuids = [gpu.uuid for gpu in job.gpus]
+        # CUDA images ask for every GPU through this variable.
+        variables = {"NVIDIA_VISIBLE_DEVICES": ",".join(uuids) or "void"}
+        if job.site.cell.arch != host_arch():
+            variables["G_SLICE"] = "always-malloc"  # qemu can hang without it
+        return {
+            "entrypoint": ["/bin/sh"],
+            "command": launch_arguments(ROOT, job.site, job.site.python),
+            "user": self._user,
+            "working_dir": ROOT,
+            "hostname": None if runner.network == "host" else "localhost",
+            "environment": variables,
+            "mounts": mounts,
+            "network_mode": runner.network,
+            "shm_size": runner.shm_size,
+            "mem_limit": job.memory,
+            "memswap_limit": job.memory,
+            "device_requests": [DeviceRequest(device_ids=uuids, capabilities=[["gpu"]])] if uuids else None,
+            "labels": {"wheelgrid.cell": job.site.cell.id},
+            "log_config": LogConfig(type="none"),
+            "init": True,
+            "auto_remove": True,
+            "use_config_proxy": False,
+            "stdin_open": job.interactive,
+            "tty": job.interactive and os.isatty(0),
+        }
+
+    def _attend(self, container: Any, job: Job, write: Callable[[bytes], object]) -> int:
+        api = self.client.api
+        if job.interactive:
+            socket = container.attach_socket(params=dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1))
+        else:
+            output = container.attach(stream=True)
+        # Asked before the start: a container that removes itself may be gone by the time of a later question.
+        ending = api.post(
+            f"{api.base_url}/v{api.api_version}/containers/{container.id}/wait",
+            params={"condition": "removed"},
+            stream=True,
+            timeout=None,
+        )
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(0.1):
+                if self._machine.stop.is_set():
+                    self._remove(container)
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            container.start()
+            if job.interactive:
+                converse(container, socket)
+            else:
+                for chunk in output:
+                    write(chunk)
+            return int(ending.json()["StatusCode"])
+        finally:
+            done.set()
+            ending.close()
+
+    @staticmethod
+    def _remove(container: Any) -> None:
+        import docker
+
+        with suppress(docker.errors.NotFound):
+            try:
+                container.remove(force=True)
+            except docker.errors.APIError as error:
+                if error.status_code != 409:
+                    raise
+                container.wait(condition="removed")
+
+    def _has_engine(self) -> bool:
+        with suppress(NoEngineError):
+            return bool(self.client)
+        return False
+
+    def _glibc_of(self, image: str) -> str | None:
+        import docker
+
+        key = f"glibc-{image[-64:]}"
+        if not isinstance(answer := self._machine.cache.recall(key), str):
+            try:
+                answer = self.client.containers.run(
+                    image, ["GNU_LIBC_VERSION"], entrypoint=["getconf"], network_mode="none", remove=True
+                ).decode()
+            except (docker.errors.ContainerError, docker.errors.APIError):
+                return None
+            self._machine.cache.remember(key, answer)
+        return match[0] if (match := re.search(r"2\.[0-9]+", answer)) else None
+
+
+def _locked_image(site: Site) -> str:
+    if not site.image:
+        raise ConfigError(
+            f"The lock was made for the host runtime, so it names no image for {site.cell.id}.",
+            "Add --runtime host, or lock again with Docker.",
+        )
+    return site.image

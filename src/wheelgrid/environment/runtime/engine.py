@@ -1,0 +1,104 @@
+"""Talking to the Docker engine: connecting, and finding images by digest."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from wheelgrid.base.errors import CellError, InfrastructureError, WheelgridError
+from wheelgrid.machine.host import Machine
+from wheelgrid.machine.progress import Notice
+
+PLATFORMS = {"x86_64": "linux/amd64", "aarch64": "linux/arm64"}
+
+
+class NoEngineError(InfrastructureError):
+    pass
+
+
+def connect(machine: Machine) -> Any:
+    import docker
+
+    try:
+        return docker.from_env(environment=dict(machine.environ), timeout=600, max_pool_size=64)
+    except (docker.errors.DockerException, OSError) as error:
+        place = machine.environ.get("DOCKER_HOST") or "the default socket"
+        denied = "Permission denied" in str(error)
+        raise NoEngineError(
+            f"No Docker engine {'lets you in' if denied else 'answers'} at {place}.",
+            f"{'Join the docker group' if denied else 'Start one or set DOCKER_HOST'}, or use --runtime host.",
+        ) from error
+
+
+@contextmanager
+def engine_errors(doing: str) -> Iterator[None]:
+    import docker
+    import requests
+
+    try:
+        yield
+    except (docker.errors.DockerException, requests.RequestException) as error:
+        reason = str(getattr(error, "explanation", None) or error).strip()
+        if "could not select device driver" in reason:
+            raise InfrastructureError(
+                "Docker cannot hand GPUs to a container.", "Install the NVIDIA Container Toolkit, and restart Docker."
+            ) from error
+        raise InfrastructureError(f"Docker could not {doing}: {reason[:300]}") from error
+
+
+def find_image(client: Any, reference: str) -> dict[str, Any] | None:
+    import docker
+
+    try:
+        found: dict[str, Any] = client.api.inspect_image(reference)
+    except docker.errors.NotFound:
+        return None
+    return found
+
+
+def resolve_tag(client: Any, named: str) -> str:
+    """NAME@DIGEST as the registry has it now, or the id of an image that only this engine has."""
+    import docker
+
+    if "@sha256:" in named or named.startswith("sha256:"):
+        return named
+    repository = docker.utils.parse_repository_tag(named)[0]
+    with engine_errors(f"look up {named}"):
+        local = find_image(client, named)
+        # An image that never came from a registry must not be swapped for a public one of the same name.
+        if local and not any(digest.startswith(f"{repository}@") for digest in local.get("RepoDigests") or ()):
+            return str(local["Id"])
+        try:
+            return f"{repository}@{client.api.inspect_distribution(named)['Descriptor']['digest']}"
+        except docker.errors.APIError as error:
+            # Newer engines give digests to images that were only built here.
+            if local and not re.match(r"[^/]*[.:][^/]*/|localhost/", repository):
+                return str(local["Id"])
+            raise _registry_error(named, str(error.explanation)) from error
+
+
+def pull(client: Any, machine: Machine, reference: str, arch: str) -> None:
+    import docker
+
+    machine.emit(Notice(f"Pulling {reference}"))
+    try:
+        for line in client.api.pull(reference, stream=True, decode=True, platform=PLATFORMS[arch]):
+            machine.check_stop()
+            if "error" in line:
+                raise _registry_error(reference, line["error"])
+    except docker.errors.APIError as error:
+        raise _registry_error(reference, str(error.explanation)) from error
+
+
+def _registry_error(named: str, reason: str) -> WheelgridError:
+    reason = " ".join(reason.split())[:200]
+    if re.search(r"manifest unknown|not found|denied|unauthorized|invalid reference|no matching manifest", reason):
+        return CellError(f"The image {named} cannot be had: {reason}.", "Check its name, or run docker login.")
+    return InfrastructureError(f"The registry of {named} does not answer: {reason}.", "Try again later.")
+
+
+def caller(client: Any) -> str:
+    """The user to run as, so that the files a job writes are the caller's. A rootless engine maps root to them."""
+    rootless = any("rootless" in option for option in client.info().get("SecurityOptions") or ())
+    return "0:0" if rootless else f"{os.getuid()}:{os.getgid()}"

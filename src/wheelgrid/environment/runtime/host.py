@@ -1,0 +1,180 @@
+"""Running a cell on the host, with its own Python and CUDA where they match, and pinned ones where not."""
+
+import os
+import platform
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from wheelgrid.base.errors import InfrastructureError
+from wheelgrid.base.files import sha256_of_file, sha256_of_value
+from wheelgrid.environment.images.recipe import read_pins
+from wheelgrid.environment.images.toolchains import cached_toolchain
+from wheelgrid.environment.runtime.job import Ended, Job, RuntimeName, Site, launch_arguments, lifeline
+from wheelgrid.machine.host import Machine, host_arch
+from wheelgrid.model.axes import cuda_version, python_tag
+
+_INHERITED = ("PATH", "LD_LIBRARY_PATH")
+_PACKAGE_DATABASES = ("/var/lib/dpkg/status", "/var/lib/rpm", "/var/lib/pacman/local")
+_DESCRIBE_PYTHON = (
+    "import os, sys, sysconfig, venv, ctypes;"
+    "assert os.path.exists(sysconfig.get_path('include') + '/Python.h') and not sys.abiflags;"
+    "print('%d.%d' % sys.version_info[:2], sys.implementation.name, os.path.realpath(sys.executable))"
+)
+
+
+class HostRuntime:
+    name: RuntimeName = "host"
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._env = {name: machine.environ[name] for name in _INHERITED if name in machine.environ}
+        self.glibc: str | None = platform.libc_ver()[1] or None
+        self._output = cache(self._output_of)
+        self._digest = cache(sha256_of_file)
+
+    def check(self) -> None:
+        pass
+
+    def why_not(self, arch: str) -> str | None:
+        return None if arch == host_arch() else f"this host is {host_arch()}, and the host runtime cannot emulate"
+
+    def pin_image(self, named: str, arch: str) -> tuple[str | None, str | None]:
+        return None, self.glibc
+
+    def root(self, work: Path) -> str:
+        return str(work)
+
+    def fingerprint(self, site: Site) -> Mapping[str, str]:
+        cuda = self._cuda_home(site)
+        build = site.cell.settings.build
+        chosen = [word for name in ("CC", "CXX") for word in build.env.get(name, "").split()]
+        names = ["cc", "gcc", "g++", "c++", "as", "ld", *chosen, *([str(cuda / "bin/nvcc")] if cuda else [])]
+        search = f"{build.env.get('PATH', '')}:{self._env.get('PATH', os.defpath)}"
+        programs = [Path(path).resolve() for name in names if (path := shutil.which(name, path=search))]
+        compilers = [(self._digest(path), self._output(str(path), "--version")) for path in programs]
+        # A system upgrade can change headers and libraries that no program's bytes show.
+        upgraded = [Path(path).stat().st_mtime_ns for path in _PACKAGE_DATABASES if Path(path).exists()]
+        python = self._python(site)
+        return {
+            "compilers": sha256_of_value(compilers),
+            "python": sha256_of_value([self._digest(python), upgraded, self._env.get("LD_LIBRARY_PATH")]),
+        }
+
+    def run(self, job: Job, write: Callable[[bytes], object]) -> Ended:
+        for mount in job.mounts:
+            target = job.work / mount.target
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if mount.mode == "frozen":
+                _copy(mount.source, target)
+            elif not target.is_symlink():
+                target.symlink_to(mount.source)
+        env = dict(self._env)
+        if cuda := self._cuda_home(job.site):
+            libraries = filter(None, (env.get("LD_LIBRARY_PATH"), f"{cuda}/lib64"))
+            env |= {"CUDA_HOME": str(cuda), "LD_LIBRARY_PATH": ":".join(libraries)}
+        command = ["/bin/sh", *launch_arguments(str(job.work), job.site, str(self._python(job.site)))]
+        if job.interactive:
+            with lifeline(job.work):
+                return Ended(subprocess.run(command, env=env).returncode, None)
+        return Ended(self._supervise(command, env, job.work, write), None)
+
+    def _supervise(self, command: list[str], env: dict[str, str], work: Path, write: Callable[[bytes], object]) -> int:
+        failures: list[OSError] = []
+
+        def relay() -> None:
+            assert process.stdout
+            try:
+                while chunk := os.read(process.stdout.fileno(), 1 << 16):
+                    write(chunk)
+            except OSError as error:
+                failures.append(error)
+
+        with lifeline(work):
+            process = subprocess.Popen(
+                command,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+            reader = threading.Thread(target=relay, daemon=True)
+            reader.start()
+            while reader.is_alive() and process.poll() is None and not self._machine.stop.is_set():
+                reader.join(0.1)
+            if not failures and not self._machine.stop.is_set():
+                process.wait()
+        # With the lifeline gone, the job ends all that it started. The signal is for one that cannot.
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(5)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        reader.join(5)
+        process.wait()
+        if process.stdout:
+            process.stdout.close()
+        self._machine.check_stop()
+        if failures:
+            raise failures[0]
+        return process.returncode
+
+    def _python(self, site: Site) -> Path:
+        version = site.cell.python
+        for candidate in self._python_candidates(site):
+            described = self._output(candidate, "-I", "-c", _DESCRIBE_PYTHON).strip().split(" ", 2)
+            if described[:2] == [version, "cpython"]:
+                return Path(described[2])
+        return self._pinned(site, python_tag(version), f"Python {version} with its headers") / "bin" / "python"
+
+    def _python_candidates(self, site: Site) -> Iterator[str]:
+        name = f"python{site.cell.python}"
+        # A path inside a named image means nothing here.
+        if site.python and not site.names_image:
+            yield site.python
+        yield f"{sys.base_prefix}/bin/{name}"
+        # pyenv's shims are slow, and refuse versions that are not active.
+        yield from (f"{folder}/{name}" for folder in os.get_exec_path(self._env) if not folder.endswith("/shims"))
+        pyenv = Path(self._machine.environ.get("PYENV_ROOT") or f"{self._machine.environ.get('HOME')}/.pyenv")
+        yield from map(str, sorted(pyenv.glob(f"versions/{site.cell.python}.*/bin/{name}"), reverse=True))
+
+    def _cuda_home(self, site: Site) -> Path | None:
+        cuda = site.cell.cuda
+        if cuda == "cpu":
+            return None
+        version = cuda_version(cuda)
+        on_path = shutil.which("nvcc", path=self._env.get("PATH"))
+        homes = [self._machine.environ.get("CUDA_HOME"), f"/usr/local/cuda-{version}", "/usr/local/cuda"]
+        for home in filter(None, [*homes, on_path and Path(on_path).resolve().parent.parent]):
+            release = re.search(r"release ([0-9.]+),", self._output(f"{home}/bin/nvcc", "--version"))
+            complete = Path(home, "include/cuda_runtime.h").exists() and not site.cell.settings.build.cuda_libraries
+            if release and release[1] == version and complete:
+                return Path(home)
+        return self._pinned(site, "cuda", f"CUDA {version}")
+
+    def _pinned(self, site: Site, toolchain: str, wanted: str) -> Path:
+        name = site.cell.cuda if toolchain == "cuda" else toolchain
+        pins = site.recipe.toolchains.get(toolchain) if site.recipe else read_pins(site.cell.arch, name)
+        if not pins:
+            raise InfrastructureError(f"This host has no {wanted}, and none is pinned.", "Install it, or use Docker.")
+        return cached_toolchain(self._machine, name, pins, site.cell.arch)
+
+    def _output_of(self, *command: str) -> str:
+        try:
+            return subprocess.run(command, env=self._env, capture_output=True, text=True, timeout=60).stdout
+        except (OSError, subprocess.SubprocessError):
+            return ""
+
+
+def _copy(source: Path, target: Path) -> None:
+    """The host has no read-only mounts. cp shares the blocks where the file system can."""
+    result = subprocess.run(["cp", "-a", "--reflink=auto", "-T", source, target], capture_output=True, text=True)
+    if result.returncode:
+        raise InfrastructureError(f"Cannot copy {source.name}: {result.stderr.strip().splitlines()[0]}")

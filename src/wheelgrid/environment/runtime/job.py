@@ -1,0 +1,89 @@
+"""The Runtime seam: what a runtime is asked to run, and what it offers."""
+
+import fcntl
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+from wheelgrid.machine.gpus import Gpu
+from wheelgrid.model.records import Cell, Recipe
+
+RuntimeName = Literal["docker", "host"]
+
+
+@dataclass(frozen=True)
+class Mount:
+    source: Path
+    # From the work folder's root.
+    target: str
+    # No job can change the source of a frozen mount. A tool is only meant to be read; a shared one is written.
+    mode: Literal["frozen", "tool", "shared"]
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where one stage of a cell is to run."""
+
+    cell: Cell
+    # As the lock has it.
+    image: str | None
+    recipe: Recipe | None
+    # As the matrix has it.
+    python: str | None
+    names_image: bool
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run of the program in `wheelgrid.inside`, on a work folder that holds its job.json."""
+
+    site: Site
+    work: Path
+    mounts: tuple[Mount, ...] = ()
+    gpus: tuple[Gpu, ...] = ()
+    memory: int | None = None
+    interactive: bool = False
+
+
+@dataclass(frozen=True)
+class Ended:
+    exit_code: int
+    # The image that really ran.
+    image: str | None
+
+
+class Runtime(Protocol):
+    name: RuntimeName
+    # The glibc of every cell, where that does not depend on the image.
+    glibc: str | None
+
+    def check(self) -> None:
+        """Raises where nothing could run, before any download."""
+
+    def why_not(self, arch: str) -> str | None:
+        """Why cells for this CPU cannot run here."""
+
+    def pin_image(self, named: str, arch: str) -> tuple[str | None, str | None]:
+        """The image by digest, and its glibc if that can be told without downloading it."""
+
+    def fingerprint(self, site: Site) -> Mapping[str, str]:
+        """Digests of what this site brings to a build: 'compilers', and 'python'. Starts no container."""
+
+    def root(self, work: Path) -> str:
+        """The work folder's path as a job sees it."""
+
+    def run(self, job: Job, write: Callable[[bytes], object]) -> Ended: ...
+
+
+def launch_arguments(root: str, site: Site, python: str | None) -> list[str]:
+    return [f"{root}/tools/inside/launch.sh", root, site.cell.python, python or ""]
+
+
+@contextmanager
+def lifeline(work: Path) -> Iterator[None]:
+    """The job waits for this lock and ends itself on getting it, so it never outlives even a killed run."""
+    with (work / "alive").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,58 @@
+"""A cell's locked packages in the cache, each unpacked and byte-compiled once for its Python."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from wheelgrid.environment.venv import unpack
+from wheelgrid.machine.cache.store import seal
+from wheelgrid.machine.host import Machine
+from wheelgrid.model.axes import python_tag
+from wheelgrid.model.records import Cell, Pin
+from wheelgrid.packages.download import download, download_dependency
+
+_KIND = "unpacked"
+# Is given every package's folder, and those of them that it may write bytecode into.
+Compile = Callable[[Sequence[Path], Mapping[Pin, Path]], None]
+
+
+def find_unpacked(machine: Machine, cell: Cell, pin: Pin) -> Path | None:
+    return machine.cache.find(_KIND, _key(cell, pin))
+
+
+def obtain_unpacked(
+    machine: Machine, cell: Cell, framework: Pin | None, packages: Sequence[Pin], compile_bytecode: Compile
+) -> list[Path]:
+    """The framework's folder first. An entry is sealed before any code of the package has run."""
+    found = {pin: find_unpacked(machine, cell, pin) for pin in filter(None, (framework, *packages))}
+
+    def fetch(pin: Pin) -> Path:
+        return download(machine, pin)[1] if pin is framework else download_dependency(machine, pin)
+
+    def unpack_one(pin: Pin) -> Path:
+        entry = machine.cache.begin(_KIND, _key(cell, pin))
+        unpack(wheels[pin], entry)
+        return entry
+
+    # Always in the same order, so that two cells cannot wait for each other's turns.
+    missing = sorted((pin for pin, entry in found.items() if not entry), key=lambda pin: _key(cell, pin))
+    wheels = dict(zip(missing, machine.in_parallel(fetch, missing), strict=True))
+    with ExitStack() as turns:
+        for pin in missing:
+            with ExitStack() as turn:
+                turn.enter_context(machine.cache.turn(f"{_KIND}-{_key(cell, pin)}"))
+                found[pin] = find_unpacked(machine, cell, pin)
+                if not found[pin]:
+                    turns.push(turn.pop_all())
+        missing = [pin for pin in missing if not found[pin]]
+        fresh = dict(zip(missing, machine.in_parallel(unpack_one, missing), strict=True))
+        entries = [entry or fresh[pin] for pin, entry in found.items()]
+        if fresh:
+            compile_bytecode(entries, fresh)
+        for entry in fresh.values():
+            seal(entry)
+    return entries
+
+
+def _key(cell: Cell, pin: Pin) -> str:
+    return f"{pin.sha256}-{python_tag(cell.python)}-{cell.arch}"

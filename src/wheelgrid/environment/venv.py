@@ -1,0 +1,88 @@
+"""Wheels unpacked once, and environments put together from them."""
+
+import os
+import shutil
+import warnings
+import zipfile
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from wheelgrid.base.errors import CellError
+from wheelgrid.environment.runtime.job import Mount
+from wheelgrid.machine.cache.store import SEAL, sealed_sizes
+
+# Anything larger is mounted read-only; the rest is copied, so that a command may still upgrade it.
+_HEAVY_BYTES = 16_000_000
+_ANY_PYTHON = "/usr/bin/python-of-the-environment"
+
+# Some published wheels carry bytecode. Leaving it out is right, and nothing that a user could act on.
+warnings.filterwarnings("ignore", "Skip installing", RuntimeWarning)
+
+
+def unpack(wheel: Path, folder: Path) -> None:
+    """Into site/ for site-packages, and prefix/ for all else."""
+    from installer import install
+    from installer.destinations import SchemeDictionaryDestination
+    from installer.exceptions import InstallerError
+    from installer.sources import WheelFile
+
+    prefix = folder / "prefix"
+    schemes = {
+        "purelib": folder / "site",
+        "platlib": folder / "site",
+        "scripts": prefix / "bin",
+        "headers": prefix / "include" / wheel.name.split("-")[0],
+        "data": prefix,
+    }
+    paths = {name: str(path) for name, path in schemes.items()}
+    destination = SchemeDictionaryDestination(paths, _ANY_PYTHON, "posix", overwrite_existing=True)
+    try:
+        with WheelFile.open(wheel) as source:
+            install(source, destination, {"INSTALLER": b"wheelgrid\n"})
+    except (InstallerError, ValueError, KeyError, AssertionError, zipfile.BadZipFile, zlib.error) as error:
+        raise CellError(f"{wheel.name} cannot be installed: {error}") from error
+    for script in prefix.glob("bin/*"):
+        if script.is_file():
+            script.chmod(0o755)
+            with script.open("rb") as file:
+                is_python = file.readline(100).startswith(f"#!{_ANY_PYTHON}".encode())
+            if is_python:
+                script.write_bytes(script.read_bytes().replace(_ANY_PYTHON.encode(), b"/usr/bin/env python", 1))
+
+
+def site_of(python: str) -> str:
+    return f"env/lib/python{python}/site-packages"
+
+
+def assemble(entries: Sequence[Path], work: Path, python: str) -> list[Mount]:
+    """Fills `work`/env from sealed entries, and returns the mounts that complete it."""
+    parts: dict[tuple[Path, str], dict[str, int]] = defaultdict(dict)
+    for entry in entries:
+        for name, size in sealed_sizes(entry).items():
+            parts[entry, "/".join(name.split("/")[:2])][name] = size
+    owners = Counter(part for _, part in parts)
+
+    def place(name: str) -> str:
+        kind, _, rest = name.partition("/")
+        return f"{site_of(python) if kind == 'site' else 'env'}/{rest}"
+
+    mounts = []
+    for (entry, part), sizes in parts.items():
+        if owners[part] == 1 and part.startswith("site/") and sum(sizes.values()) > _HEAVY_BYTES:
+            mounts.append(Mount(entry / part, place(part), "frozen"))
+            continue
+        # NVIDIA's wheels share one folder, so there only single files can be mounted.
+        heavy = {name for name, size in sizes.items() if size > _HEAVY_BYTES}
+        mounts += [Mount(entry / name, place(name), "frozen") for name in heavy]
+        _copy({f"{entry}/{name}": f"{work}/{place(name)}" for name in sizes.keys() - heavy - {SEAL}})
+    return list({mount.target: mount for mount in mounts}.values())
+
+
+def _copy(targets: dict[str, str]) -> None:
+    for folder in set(map(os.path.dirname, targets.values())):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    for source, target in targets.items():
+        # Bytecode is valid only beside a source file of the same time.
+        shutil.copy2(source, target)

@@ -1,0 +1,212 @@
+"""A work folder for one stage of a cell: a private source, a fresh environment, and jobs that run on them."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from wheelgrid import inside
+from wheelgrid.base.errors import CellError, InfrastructureError, OutOfMemoryError
+from wheelgrid.base.files import remove
+from wheelgrid.base.words import counted
+from wheelgrid.causes import explain
+from wheelgrid.environment.context import Run
+from wheelgrid.environment.runtime.job import Ended, Job, Mount, Site
+from wheelgrid.environment.unpacked import obtain_unpacked
+from wheelgrid.environment.venv import assemble, site_of, unpack
+from wheelgrid.machine.cache.store import seal
+from wheelgrid.machine.gpus import Gpu
+from wheelgrid.machine.steplog import StepLog
+from wheelgrid.model.config.settings import Stage
+from wheelgrid.model.frameworks import framework_named
+from wheelgrid.model.records import Cell, Environment, Pin
+from wheelgrid.model.wheelfile import top_level_modules
+from wheelgrid.packages.download import download
+from wheelgrid.source.copy import copy_source
+
+# What nearly every build or test imports, besides the framework.
+_COMMON_IMPORTS = ("setuptools.build_meta", "setuptools.command.bdist_wheel", "setuptools.command.build_ext", "pytest")
+_KEPT_BETWEEN_JOBS = ("source", "coverage")
+
+
+def site_for(run: Run, cell: Cell, stage: Stage, environment: Environment) -> Site:
+    build = cell.settings.build
+    return Site(
+        cell,
+        environment.image,
+        run.lock.recipes.get(environment.image or ""),
+        stage.python or (None if stage.image and stage is not build else build.python),
+        names_image=bool(stage.image or build.image),
+    )
+
+
+@dataclass(frozen=True)
+class Work:
+    """What to do in the work folder; `details` go to the task of that name in `wheelgrid.inside`."""
+
+    name: str
+    stage: Stage
+    environment: Environment
+    details: Mapping[str, object]
+    variables: Mapping[str, str]
+    more_packages: Sequence[Pin] = ()
+    wheel: Path | None = None
+    mounts: Sequence[Mount] = ()
+    gpus: Sequence[Gpu] = ()
+    memory: int | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Workplace:
+    run: Run
+    cell: Cell
+    framework: Pin | None
+    folder: Path
+    log: StepLog
+
+    @property
+    def source(self) -> Path:
+        return self.folder / "source"
+
+    @property
+    def root(self) -> str:
+        return self.run.runtime.root(self.folder)
+
+    def do(self, work: Work) -> tuple[dict[str, Any], Ended]:
+        """Does the work in an environment that no earlier job has touched."""
+        run, cell, runner = self.run, self.cell, self.run.machine.runner
+        for path in self.folder.iterdir():
+            if path.name not in _KEPT_BETWEEN_JOBS:
+                remove(path)
+        site = site_for(run, cell, work.stage, work.environment)
+        packages = list({pin.name: pin for pin in (*work.more_packages, *work.environment.packages)}.values())
+        pins = [*filter(None, [self.framework]), *packages]
+        entries = self.unpacked(site, packages)
+        if work.wheel:
+            entries.append(self.folder / "wheel")
+            unpack(work.wheel, entries[-1])
+            seal(entries[-1])
+        mounts = [*assemble(entries, self.folder, cell.python), *work.mounts]
+        (self.folder / "constraints.txt").write_text("".join(f"{pin.name}=={pin.version}\n" for pin in pins))
+        variables = {**work.variables, **runner.proxy_variables(), **self._certificates()}
+        interactive = run.options.shell == work.name
+        details = {
+            "env": {
+                "WHEELGRID_CELL": cell.id,
+                **self._branch(work.stage),
+                **variables,
+                **runner.variables(run.machine.environ),
+                **work.stage.env,
+            },
+            "before": work.stage.before,
+            "framework": self._describe_framework(),
+            "least_glibc_minor": max(map(_least_glibc_minor, packages), default=0),
+            "shell": interactive,
+            **work.details,
+        }
+        job = Job(site, self.folder, tuple(mounts), tuple(work.gpus), work.memory, interactive)
+        return self._run(job, work.name, details)
+
+    def unpacked(self, site: Site, packages: Sequence[Pin]) -> list[Path]:
+        compile_bytecode = partial(self._compile_bytecode, site)
+        return obtain_unpacked(self.run.machine, self.cell, self.framework, packages, compile_bytecode)
+
+    def clean(self, text: str) -> str:
+        """Without secrets, and without this work folder's paths, so that it reads the same on every machine."""
+        for root in self._roots():
+            text = text.replace(root, "")
+        return self.run.machine.redact(text)
+
+    def failure(self, exit_code: int) -> CellError | InfrastructureError:
+        cause = explain(self.log.latest_part(self.folder / "latest.log"), exit_code, self._roots())
+        if cause.out_of_memory:
+            return OutOfMemoryError(cause.text)
+        return InfrastructureError(cause.text) if cause.infrastructure else CellError(cause.text)
+
+    def _roots(self) -> list[str]:
+        inner = ("source", site_of(self.cell.python), "site")
+        return [*(f"{self.root}/{name}/" for name in inner), "../../site/", "../site/", f"{self.root}/"]
+
+    def _branch(self, stage: Stage) -> dict[str, str]:
+        plan = self.run.plan
+        named = "WHEELGRID_BRANCH" in stage.model_dump_json() + (self.cell.settings.package.version_command or "")
+        return {"WHEELGRID_BRANCH": plan.branch} if named else {}
+
+    def _certificates(self) -> dict[str, str]:
+        if not (bundle := self.run.machine.runner.ca_bundle):
+            return {}
+        shutil.copyfile(bundle, self.folder / "ca.pem")
+        names = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT")
+        return dict.fromkeys(names, f"{self.root}/ca.pem")
+
+    def _describe_framework(self) -> dict[str, object] | None:
+        if not self.framework:
+            return None
+        known = framework_named(self.framework.name)
+        return {
+            "name": self.framework.name,
+            "version": self.framework.version,
+            "distributions": known.distributions,
+            "modules": known.modules,
+            "top_modules": known.modules[:1] or self._framework_modules(),
+        }
+
+    def _framework_modules(self) -> list[str]:
+        wheel = self.framework and download(self.run.machine, self.framework)[1]
+        return [name for name in top_level_modules(wheel) if "." not in name] if wheel else []
+
+    def _compile_bytecode(self, site: Site, entries: Sequence[Path], fresh: Mapping[Pin, Path]) -> None:
+        self.log.say(f"Unpacked {counted(len(fresh), 'package')}; this happens once for each.")
+        mounts = [
+            Mount(path, f"unpacked/{path.name}", "shared" if path in fresh.values() else "tool") for path in entries
+        ]
+        modules = [*_COMMON_IMPORTS]
+        if self.framework and self.framework in fresh:
+            modules += framework_named(self.framework.name).modules or self._framework_modules()
+        details: dict[str, object] = {"env": {}, "framework": None, "least_glibc_minor": 0, "modules": modules}
+        with self.run.machine.cache.scratch(plain_path=self.run.runtime.name == "host") as folder:
+            self._run(Job(site, folder, tuple(mounts)), "compile-bytecode", details)
+
+    def _run(self, job: Job, task: str, details: Mapping[str, object]) -> tuple[dict[str, Any], Ended]:
+        shutil.copytree(
+            Path(inside.__file__).parent, job.work / "tools/inside", ignore=shutil.ignore_patterns("__pycache__")
+        )
+        (job.work / "job.json").write_text(json.dumps({"task": task, "arch": self.cell.arch, **details}))
+        self.log.start_part()
+        try:
+            ended = self.run.runtime.run(job, self.log.write)
+        finally:
+            self.log.flush()
+        try:
+            result: dict[str, Any] = json.loads((job.work / "result.json").read_bytes())
+        except (FileNotFoundError, ValueError):
+            raise self.failure(ended.exit_code or 1) from None
+        if problem := result.get("problem"):
+            raise (InfrastructureError if result.get("infrastructure") else CellError)(self.clean(problem))
+        if job.interactive:
+            raise ShellClosed
+        if "exit_code" in result:
+            raise self.failure(result["exit_code"])
+        return result, ended
+
+
+class ShellClosed(Exception):
+    """The user has left the shell that stood in for a step."""
+
+
+@contextmanager
+def open_workplace(run: Run, cell: Cell, framework: Pin | None, log: StepLog) -> Iterator[Workplace]:
+    with run.machine.cache.scratch(plain_path=run.runtime.name == "host") as folder:
+        patch = run.folder.cell_folder(cell.id) / run.folder.patch_file.name
+        copy_source(run.checkout, run.plan.source, patch, folder / "source")
+        yield Workplace(run, cell, framework, folder, log)
+
+
+def _least_glibc_minor(pin: Pin) -> int:
+    minors = [int(minor) for minor in re.findall(r"manylinux_2_([0-9]+)_", pin.filename)]
+    return min(minors, default=0)

@@ -1,0 +1,1 @@
+"""This host: its cache, network, GPUs and logs."""

@@ -1,0 +1,167 @@
+"""Reading over HTTP, through this machine's proxy, certificates and logins."""
+
+import configparser
+import os
+import re
+import threading
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from ipaddress import ip_address, ip_network
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import SplitResult, unquote, urlsplit
+
+from wheelgrid.base.errors import CellError, InfrastructureError
+from wheelgrid.base.secrets import without_passwords
+from wheelgrid.model.config.runner import Runner
+
+if TYPE_CHECKING:
+    import requests
+
+_INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
+_PROXY_VARIABLES = tuple(
+    case(f"{kind}_proxy") for kind in ("http", "https", "all", "no") for case in (str.lower, str.upper)
+)
+_SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
+TIMEOUT_SECONDS = 180
+
+
+def local_path(url: str) -> Path | None:
+    return Path(unquote(urlsplit(url).path)) if url.startswith("file:") else None
+
+
+def as_url(address: str, checkout: Path) -> str:
+    """A folder or file may be written as a plain path from the checkout's root."""
+    return address if re.match(r"(https?|file)://", address) else (checkout / address).resolve().as_uri()
+
+
+def system_authorities() -> str | None:
+    """Those that uv and git trust too. requests has a list of its own, which lacks a company's authority."""
+    return next(filter(os.path.isfile, _SYSTEM_BUNDLES), None)
+
+
+def proxies_for(url: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """The proxy that the usual variables name for this address, by scheme; empty if there is none."""
+    target = urlsplit(url)
+    proxy = _variable(environ, f"{target.scheme}_proxy")
+    if not proxy or _is_exempt(target, environ):
+        return {}
+    return {target.scheme: proxy if "://" in proxy else f"http://{proxy}"}
+
+
+def _variable(environ: Mapping[str, str], name: str) -> str:
+    return environ.get(name) or environ.get(name.upper(), "")
+
+
+def _is_exempt(target: SplitResult, environ: Mapping[str, str]) -> bool:
+    entries = (entry.strip() for entry in _variable(environ, "no_proxy").split(","))
+    return any(_covers(entry, target) for entry in entries if entry)
+
+
+def _covers(entry: str, target: SplitResult) -> bool:
+    """An entry of no_proxy is *, a host with or without its port, a domain, or a network such as 10.0.0.0/8."""
+    with suppress(ValueError):
+        return ip_address(target.hostname or "") in ip_network(entry, strict=False)
+    domain = entry.lstrip("*.").lower()
+    return not domain or any(f".{name}".endswith(f".{domain}") for name in (target.hostname, target.netloc))
+
+
+@dataclass(frozen=True, repr=False)
+class Network:
+    """Stored addresses never hold a password; `logins` puts it back, by host, when one is used."""
+
+    proxies: Mapping[str, str] = field(default_factory=dict)
+    ca_bundle: str | None = None
+    mirror: str | None = None
+    logins: Mapping[str, str] = field(default_factory=dict)
+    _sessions: threading.local = field(default_factory=threading.local, compare=False)
+
+    @classmethod
+    def of(cls, runner: Runner, environ: Mapping[str, str], addresses: Iterable[str] = ()) -> "Network":
+        mirror = runner.index or _configured_mirror(environ)
+        places = (urlsplit(address).netloc.rpartition("@") for address in (*addresses, mirror or ""))
+        return cls(
+            runner.proxy_variables() or {name: environ[name] for name in _PROXY_VARIABLES if name in environ},
+            runner.ca_bundle or environ.get("REQUESTS_CA_BUNDLE") or environ.get("SSL_CERT_FILE"),
+            mirror and without_passwords(mirror),
+            {host: login for login, _, host in places if login},
+        )
+
+    @property
+    def default_index(self) -> str:
+        from pypi_simple import PYPI_SIMPLE_ENDPOINT
+
+        return self.mirror or PYPI_SIMPLE_ENDPOINT
+
+    def with_login(self, url: str) -> str:
+        login = self.logins.get(urlsplit(url).netloc)
+        return url.replace("://", f"://{login}@", 1) if login else url
+
+    def get(self, url: str, headers: Mapping[str, str] = {}) -> "requests.Response | None":
+        """A streamed response, or None where the server says that there is no such thing."""
+        import requests
+
+        # For every scheme, since a redirect may change it.
+        proxies = {name.lower().removesuffix("_proxy"): value for name, value in self.proxies.items()}
+        if _is_exempt(target := urlsplit(url), self.proxies):
+            # Given no proxy, requests would take the process's own.
+            proxies = {"no_proxy": target.hostname or ""}
+        try:
+            response = self._session().get(
+                self.with_login(url),
+                headers=dict(headers),
+                stream=True,
+                timeout=TIMEOUT_SECONDS,
+                proxies=proxies,
+                verify=self.ca_bundle or system_authorities() or True,
+            )
+        except requests.exceptions.SSLError as error:
+            raise InfrastructureError(
+                f"The certificate of {url} is not trusted.",
+                "Name your authority's file as ca-bundle in the runner file.",
+            ) from error
+        except OSError as error:
+            raise InfrastructureError(
+                f"Cannot reach {url}: {_root_cause(error)}.", "Check the address and the proxy, then try again."
+            ) from error
+        if response.ok or response.status_code == 416:
+            return response
+        response.close()
+        if response.status_code in (404, 410):
+            return None
+        answer = f"{url} answered {response.status_code} {response.reason}."
+        if response.status_code in (401, 403):
+            raise CellError(answer, "If it needs a login, put that in ~/.netrc.")
+        raise InfrastructureError(answer, "Try again later.")
+
+    def _session(self) -> "requests.Session":
+        import requests
+        from urllib3.util import Retry
+
+        if not hasattr(self._sessions, "current"):
+            retry = Retry(3, backoff_factor=0.2, status_forcelist=(429, 500, 502, 503, 504), raise_on_status=False)
+            self._sessions.current = requests.Session()
+            for scheme in ("http://", "https://"):
+                self._sessions.current.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))
+        session: requests.Session = self._sessions.current
+        return session
+
+
+def _configured_mirror(environ: Mapping[str, str]) -> str | None:
+    """The index that uv's or pip's variables name, or else pip's configuration files."""
+    if named := next((environ[name] for name in _INDEX_VARIABLES if environ.get(name)), None):
+        return named
+    home = environ.get("HOME", "")
+    user = environ.get("XDG_CONFIG_HOME") or f"{home}/.config"
+    files = ["/etc/pip.conf", f"{home}/.pip/pip.conf", f"{user}/pip/pip.conf", environ.get("PIP_CONFIG_FILE", "")]
+    settings = configparser.RawConfigParser()
+    with suppress(configparser.Error, UnicodeDecodeError):
+        settings.read([] if files[-1] == os.devnull else files, "utf-8-sig")
+    return settings.get("global", "index-url", fallback=None)
+
+
+def _root_cause(error: BaseException) -> str:
+    while (deeper := error.__cause__ or error.__context__) is not None:
+        error = deeper
+    return without_passwords(getattr(error, "strerror", None) or str(error))

@@ -1,0 +1,147 @@
+"""The matrix file as a whole, and where to find it."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from wheelgrid.base.errors import ConfigError
+from wheelgrid.base.files import sha256_of_value
+from wheelgrid.base.secrets import without_passwords
+from wheelgrid.model import axes
+from wheelgrid.model.config.settings import Settings
+from wheelgrid.model.config.table import Listed, Strings, Table, read_toml
+from wheelgrid.model.event import EventKind
+
+_lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+Cuda = Annotated[str, BeforeValidator(axes.read_cuda)]
+Python = Annotated[str, BeforeValidator(axes.read_python)]
+Arch = Annotated[str, BeforeValidator(axes.read_arch)]
+Flavor = Annotated[str, BeforeValidator(axes.read_flavor)]
+
+AXES = ("cuda", "python", "arch", "flavor")
+
+
+class Selector(Table):
+    """Values by axis. An axis that is left out matches anything."""
+
+    cuda: Annotated[tuple[Cuda, ...], Listed] = ()
+    python: Annotated[tuple[Python, ...], Listed] = ()
+    arch: Annotated[tuple[Arch, ...], Listed] = ()
+    flavor: Annotated[tuple[Flavor, ...], Listed] = ()
+
+    def matches(self, values: dict[str, str]) -> bool:
+        return all(not wanted or values.get(name) in wanted for name, wanted in self)
+
+
+class Condition(Selector):
+    event: Annotated[tuple[Annotated[EventKind, _lower], ...], Listed] = ()
+
+
+class Axes(Table):
+    cuda: Annotated[tuple[Cuda, ...], Listed] = Field(min_length=1, description="cu130 and the like, or cpu.")
+    python: Annotated[tuple[Python, ...], Listed] = Field(min_length=1, description="3.12 and the like.")
+    arch: Annotated[tuple[Arch, ...], Listed] = Field(("x86_64",), description="x86_64 or aarch64.")
+    flavor: Annotated[tuple[Flavor, ...], Listed] = Field((), description="An optional fourth axis.")
+    include: Annotated[tuple[Selector, ...], Listed] = Field((), description="Further cells.")
+    exclude: Annotated[tuple[Selector, ...], Listed] = Field((), description="Cells to take away.")
+
+
+class EventCells(Table):
+    cells: Strings = Field(("*",), description="Globs on cell ids.")
+
+
+class Events(Table):
+    pr: EventCells = Field(default_factory=EventCells)
+    push: EventCells = Field(default_factory=EventCells)
+    schedule: EventCells = Field(default_factory=EventCells)
+    local: EventCells = Field(default_factory=EventCells)
+
+
+class Override(Settings):
+    when: Condition = Field(description="The cells and events that this entry changes.")
+
+
+def _check_bucket_address(address: str | None) -> str | None:
+    if address is not None and not address.startswith(("bos://", "s3://", "file://")):
+        raise ValueError(f"'{address}' must start with bos://, s3:// or file://")
+    return address
+
+
+class Publish(Table):
+    to: str = Field(description="The root of a package index: bos://, s3:// or file://.")
+    latest: str | None = Field(None, description="An alias of `to` that follows the newest commit.")
+    layout: Annotated[Literal["index", "flat"], _lower] = Field(
+        "index", description="'index' gives each package a folder; 'flat' puts the wheels right under `to`."
+    )
+    branches: Strings = Field((), description="Globs on the pushed branch.")
+    tags: Strings = Field((), description="Globs on the pushed tag.")
+    when: Selector = Field(default_factory=Selector, description="The cells to publish; default: all.")
+    require: Annotated[Literal["passed", "built"], _lower] = Field(
+        "passed", description="What each of those cells must have reached."
+    )
+    endpoint: str | None = Field(None, description="The storage service's address.")
+
+    _addresses = field_validator("to", "latest")(_check_bucket_address)
+
+    @model_validator(mode="after")
+    def _needs_refs(self) -> Self:
+        if not self.branches and not self.tags:
+            raise ValueError('give the refs that may publish, as branches = ["main"] or tags = ["v*"]')
+        return self
+
+
+class SharedCache(Table):
+    url: str = Field(description="A folder in a bucket that anyone reads and only a push writes.")
+    endpoint: str | None = Field(None, description="The storage service's address.")
+
+    _addresses = field_validator("url")(_check_bucket_address)
+
+
+class Matrix(Settings):
+    matrix: Axes
+    event: Events = Field(default_factory=Events)
+    override: Annotated[tuple[Override, ...], Listed] = ()
+    publish: Annotated[tuple[Publish, ...], Listed] = ()
+    cache: SharedCache | None = None
+
+    def digest(self) -> str:
+        return sha256_of_value(self.written())
+
+    def addresses(self) -> list[str]:
+        """Every index and wheel address, as written."""
+        tables = [self, *self.override]
+        named = [(*t.package.indexes, t.framework.index, t.framework.url) for t in tables]
+        return [address for addresses in named for address in addresses if address]
+
+    def without_passwords(self) -> Self:
+        """What is planned gets stored and published."""
+        return self.model_validate(json.loads(without_passwords(json.dumps(self.written()))))
+
+
+def find_matrix_file(checkout: Path, given: Path | None) -> Path:
+    """`given` is tried from the working directory first, then from the checkout's root."""
+    if given:
+        return given.absolute() if given.exists() or not (checkout / given).exists() else checkout / given
+    project = checkout / "pyproject.toml"
+    if project.is_file() and _tool_table(project) is not None:
+        return project
+    if (checkout / "wheelgrid.toml").is_file():
+        return checkout / "wheelgrid.toml"
+    raise ConfigError(
+        f"{checkout} has no wheelgrid.toml, and no [tool.wheelgrid] in pyproject.toml.",
+        "Name a matrix file with -m, or write one with `wheelgrid init`.",
+    )
+
+
+def _tool_table(project: Path) -> object:
+    tools = read_toml(project).get("tool")
+    return tools.get("wheelgrid") if isinstance(tools, dict) else None
+
+
+def read_matrix(path: Path) -> Matrix:
+    data = _tool_table(path) if path.name == "pyproject.toml" else read_toml(path)
+    if not isinstance(data, dict):
+        raise ConfigError(f"{path} has no [tool.wheelgrid] table.", "Add one, or name another file with -m.")
+    return Matrix.read(data, str(path))

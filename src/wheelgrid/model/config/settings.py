@@ -1,0 +1,104 @@
+"""The keys of the matrix file that can differ from cell to cell."""
+
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field, StringConstraints
+
+from wheelgrid.model import axes
+from wheelgrid.model.config.table import Strings, Table, Variables
+
+DEFAULT_SUITE = "default"
+
+GpuArchs = Annotated[tuple[str, ...], BeforeValidator(axes.read_gpu_archs)]
+SuiteName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
+Glibc = Annotated[str, StringConstraints(pattern=r"^2\.[0-9]{2}$")]
+
+
+class Package(Table):
+    path: str = Field(".", description="The package's folder in the checkout.")
+    setup_script: str | None = Field(None, description="A setuptools script that is not named setup.py.")
+    optional_submodules: Strings = Field((), description="Globs: submodules that need not be checked out.")
+    indexes: Strings = Field((), description="Further indexes for dependencies, never for the framework.")
+    inputs: Strings = Field((), description="Globs: only these files decide whether a wheel is reused.")
+    version_command: str | None = Field(None, description="With inputs: its output also decides reuse.")
+    local_version: str | None = Field(None, description="A label to add to the wheel's version after '+'.")
+    pin_framework: bool = Field(False, description="Make the wheel require exactly the locked framework.")
+
+
+class Framework(Table):
+    package: str | None = Field(None, description="The distribution to build against; leave out for none.")
+    index: str | None = Field(None, description="The only index, page of links or folder it comes from.")
+    url: str | None = Field(None, description="One wheel's address, instead of an index.")
+    version: str = Field("", description="A version specifier, such as >=3.5.0.dev0.")
+
+
+class Stage(Table):
+    """What building and testing have in common."""
+
+    image: str | None = Field(None, description="The image to run in.")
+    python: str | None = Field(None, description="Python's path in the image; default: searched for.")
+    glibc: Glibc | None = Field(None, description="The image's glibc, for a lock made without the image.")
+    requires: Strings = Field((), description="Python packages to install.")
+    requires_extra: Strings = Field((), description="Appended to requires, where a list would replace it.")
+    env: Variables = Field({}, description="Environment variables.")
+    before: Strings = Field((), description="Shell commands to run first, in the checkout's root.")
+
+
+class Build(Stage):
+    gpu_archs: GpuArchs = Field((), description="GPU architectures, such as 8.0, 9.0a or 9.0+PTX.")
+    command: str | None = Field(None, description="A shell command that leaves one wheel in {out}.")
+    config_settings: dict[str, str] = Field({}, description="Settings for the PEP 517 backend.")
+    system_packages: Strings = Field((), description="Debian packages to add to the default image.")
+    cuda_libraries: bool = Field(False, description="Add cuBLAS, cuDNN and the like, not just headers.")
+    host_fallback: bool = Field(False, description="A local run with no Docker engine may use the host.")
+
+
+class Audit(Table):
+    waive: Strings = Field((), description="Findings to let through: CODE or CODE:MEMBER-GLOB.")
+    library_archs: dict[str, GpuArchs] = Field({}, description="Libraries that serve fewer architectures.")
+
+
+class Suite(Stage):
+    paths: Strings = Field((), description="Test files, folders, globs or test ids.")
+    gpus: int = Field(1, ge=0, le=64, description="GPUs for each worker; 0 if the tests need none.")
+    workers: int = Field(1, ge=1, le=256, description="Test processes at once, each with its own GPUs.")
+    isolate: Annotated[str, StringConstraints(to_lower=True, pattern="(?i)^(none|file)$")] = Field(
+        "none", description="'file' runs each test file in a process of its own."
+    )
+    markers: str | None = Field(None, description="A pytest -m expression.")
+    args: Strings = Field((), description="Further arguments for pytest.")
+    command: str | None = Field(None, description="A shell command, in place of pytest, that writes {junit}.")
+    imports: Strings | None = Field(None, description="Modules to import first; default: the wheel's own.")
+    timeout: int = Field(1800, gt=0, description="Seconds that one test, or one command, may take.")
+    retries: int = Field(0, ge=0, le=10, description="Reruns of a failed test; a late pass counts as flaky.")
+    skip_list: str | None = Field(None, description="A file that lists test files or ids to leave out.")
+    when_changed: Strings = Field((), description="Globs: run only if one of these files changed.")
+    coverage: bool = Field(False, description="Measure coverage, combined over all processes.")
+    baseline: str | None = Field(None, description="Makes this a benchmark: a file of seconds by GPU model.")
+    tolerance: float = Field(0.1, ge=0, description="How much slower than the baseline still passes.")
+    optional: bool = Field(False, description="Without these GPUs the suite is not run; never on a push.")
+    enabled: bool = Field(True, description="false takes the suite away, usually in an override.")
+
+
+class Test(Suite):
+    suites: dict[SuiteName, Suite] = Field({}, description="Named suites; each starts from [test]'s keys.")
+
+
+class Settings(Table):
+    package: Package = Field(default_factory=Package)
+    framework: Framework = Field(default_factory=Framework)
+    build: Build = Field(default_factory=Build)
+    audit: Audit = Field(default_factory=Audit)
+    test: Test = Field(default_factory=Test)
+
+
+class CellSettings(Settings):
+    """One cell's axis values, and its settings with overrides and templates resolved.
+
+    `test.suites` holds every suite in full, even where the matrix names none.
+    """
+
+    cuda: str
+    python: str
+    arch: str
+    flavor: str | None = None

@@ -1,0 +1,257 @@
+"""What a run stores: its plan, its lock and a record for each cell."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import StringConstraints
+
+from wheelgrid.model.config.matrix import Publish, SharedCache
+from wheelgrid.model.config.settings import CellSettings
+from wheelgrid.model.event import EventKind
+from wheelgrid.model.findings import AuditResult
+from wheelgrid.model.stored import Document, Value
+
+Status = Literal["pending", "passed", "failed", "error", "untested", "skipped"]
+Step = Literal["plan", "lock", "build", "audit", "test"]
+# These become parts of paths and commands, and a record may come from anywhere.
+FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+!=-]*$")]
+Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+Commit = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{40,64}$")]
+
+
+class Tag(Value):
+    name: str
+    commit: Commit
+    # `git describe` looks only at annotated tags, unless told otherwise.
+    annotated: bool = False
+
+
+class Source(Value):
+    """The checkout, as far as a build can see it."""
+
+    commit: Commit
+    commit_time: int
+    branch: str | None = None
+    # Tags in the commit's history, which often decide the version.
+    tags: tuple[Tag, ...] = ()
+    shallow: bool = False
+    # Of the other branches, and of the tags outside the history.
+    other_branches_sha256: str = ""
+    # The commit of each checked-out submodule, by path.
+    submodules: dict[str, Commit] = {}
+    missing_submodules: tuple[str, ...] = ()
+    # Files of Git LFS that the checkout holds whole.
+    lfs_files: tuple[str, ...] = ()
+    patch_sha256: Sha256 | None = None
+    # Uncommitted changes, untracked files and moved submodules.
+    changed_paths: tuple[str, ...] = ()
+
+    @property
+    def clean(self) -> bool:
+        return not self.changed_paths and self.patch_sha256 is None
+
+
+class Cell(Value):
+    id: FileName
+    cuda: str
+    python: str
+    arch: str
+    flavor: str | None = None
+    settings: CellSettings
+    # Why, by suite.
+    suites_left_out: dict[str, str] = {}
+
+
+class Publication(Value):
+    """A [[publish]] entry, with its addresses written out for each cell that it selects."""
+
+    entry: Publish
+    to: dict[str, str]
+    latest: dict[str, str] = {}
+
+
+class Plan(Document):
+    event: EventKind
+    ref: str | None = None
+    commit: Commit
+    source: Source
+    # What {branch} stands for.
+    branch: str = "HEAD"
+    matrix_file: str
+    matrix_sha256: str = ""
+    # All of the event's cells. A later step may select others of them than the first did.
+    cells: tuple[Cell, ...]
+    selected: tuple[str, ...]
+    # The matrix's other cells, and why this event leaves them out.
+    left_out: dict[str, str] = {}
+    notes: tuple[str, ...] = ()
+    publications: tuple[Publication, ...] = ()
+    shared_cache: SharedCache | None = None
+    # Digests that the committed pin file gives to image tags.
+    image_pins: dict[str, str] = {}
+
+    def cell(self, cell_id: str) -> Cell:
+        return next(cell for cell in self.cells if cell.id == cell_id)
+
+
+class Pin(Value):
+    """One wheel to install."""
+
+    name: str
+    version: str
+    filename: FileName
+    url: str
+    # Missing only for the framework of a cell that was not selected, on an index that gives no hashes.
+    sha256: Sha256 | None = None
+    uploaded: datetime | None = None
+
+
+class ToolPin(Value):
+    """One package of a default image or host toolchain."""
+
+    source: Literal["conda-forge", "pypi"]
+    name: str
+    # With its platform's folder, for conda-forge.
+    filename: Annotated[str, StringConstraints(pattern=r"^([a-z0-9-]+/)?[A-Za-z0-9_][A-Za-z0-9_.+!-]*$")]
+    sha256: Sha256
+
+
+class Recipe(Value):
+    """All that is needed to make a default image again."""
+
+    arch: str
+    base: str
+    dockerfile: str
+    debian_packages: tuple[str, ...]
+    # Toolchains, by their folder's name: cuda, cp312.
+    toolchains: dict[FileName, tuple[ToolPin, ...]]
+
+
+class Environment(Value):
+    """Where a build or a suite runs, and what is installed there besides the framework."""
+
+    # NAME@DIGEST, an image id, or 'default:' and a key of the lock's recipes. None if locked for the host.
+    image: str | None = None
+    glibc: str
+    # A digest of the requirements and image that were asked for, to tell whether an earlier lock still fits.
+    asked_sha256: str = ""
+    packages: tuple[Pin, ...] = ()
+
+
+class CellLock(Value):
+    framework: Pin | None = None
+    build: Environment | None = None
+    suites: dict[str, Environment] = {}
+    # Why the cell could not be locked. The other cells go on.
+    problem: str | None = None
+    infrastructure: bool = False
+
+
+class Lock(Document):
+    cells: dict[str, CellLock]
+    recipes: dict[str, Recipe] = {}
+    notes: tuple[str, ...] = ()
+
+
+class FrameworkIdentity(Value):
+    name: str
+    version: str
+    sha256: Sha256 | None = None
+    commit: str | None = None
+    # The CUDA version it was built for; None for a CPU build, or where it does not say.
+    cuda: str | None = None
+
+
+class BuiltWheel(Value):
+    name: FileName
+    sha256: Sha256
+    reused: bool = False
+    # The event whose run compiled it.
+    built_by: EventKind
+    # Its key in the cache; None for a wheel that was built elsewhere.
+    key: Sha256 | None = None
+    image: str | None = None
+    source_date_epoch: int | None = None
+    # What changed since this cell was last built here.
+    rebuilt_because: tuple[str, ...] = ()
+    # Source files that were really compiled, and how many came from the object cache.
+    compiled: tuple[str, ...] = ()
+    cached_objects: int = 0
+
+
+class TestCounts(Value):
+    passed: int = 0
+    failed: int = 0
+    skipped: int = 0
+    flaky: int = 0
+
+
+class SuiteResult(Value):
+    status: Literal["passed", "failed", "error", "not run"]
+    reason: str | None = None
+    tests: TestCounts = TestCounts()
+    failed_tests: tuple[str, ...] = ()
+    flaky_tests: tuple[str, ...] = ()
+    gpus: tuple[str, ...] = ()
+
+
+class Span(Value):
+    step: str
+    started: datetime
+    seconds: float
+
+
+class CellRecord(Document):
+    id: FileName
+    status: Status
+    step: Step
+    cause: str | None = None
+    # Why the cell is skipped or untested.
+    reason: str | None = None
+    # The log of the step where it stopped, relative to this record.
+    log: FileName | None = None
+    event: EventKind
+    ref: str | None = None
+    commit: Commit
+    source: Source
+    branch: str = "HEAD"
+    runtime: Literal["docker", "host"] | None = None
+    image: str | None = None
+    lock_sha256: Sha256 | None = None
+    framework: FrameworkIdentity | None = None
+    wheel: BuiltWheel | None = None
+    # All that the wheel and the framework require, resolved under each suite's locked packages.
+    dependencies: dict[str, tuple[Pin, ...]] = {}
+    audit: AuditResult | None = None
+    tests: TestCounts = TestCounts()
+    suites: dict[str, SuiteResult] = {}
+    suites_not_run: tuple[str, ...] = ()
+    # Those that the plan left out, and why.
+    suites_left_out: dict[str, str] = {}
+    timeline: tuple[Span, ...] = ()
+    settings: CellSettings
+
+    @property
+    def built(self) -> bool:
+        """Whether there is a wheel that passed its audit."""
+        return self.wheel is not None and self.audit is not None and not self.audit.errors
+
+    @property
+    def went_wrong(self) -> bool:
+        return self.status in ("failed", "error", "pending")
+
+    @property
+    def seconds(self) -> float:
+        return sum(span.seconds for span in self.timeline)
+
+
+class CellStatus(Value):
+    id: str
+    status: Status
+
+
+class RunSummary(Document):
+    event: EventKind
+    commit: str
+    status: Status
+    cells: tuple[CellStatus, ...]

@@ -1,0 +1,159 @@
+"""The run folder: the only thing that one step hands to the next."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from wheelgrid.base.errors import ConfigError
+from wheelgrid.base.files import copy_atomically, remove_tree, sha256_of_file, write_atomically
+from wheelgrid.model.records import CellRecord, CellStatus, Lock, Plan, RunSummary, Status
+
+PATCH = "source.patch"
+RECORD = "cell.json"
+_WORST_FIRST: tuple[Status, ...] = ("failed", "error", "pending", "untested", "passed", "skipped")
+# How far a cell got, for choosing between two hosts' records of it. A failure is never hidden.
+_ADVANCE: tuple[Status, ...] = ("skipped", "pending", "error", "untested", "passed", "failed")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def plan_file(self) -> Path:
+        return self.path / "plan.json"
+
+    @property
+    def lock_file(self) -> Path:
+        return self.path / "lock.json"
+
+    @property
+    def patch_file(self) -> Path:
+        return self.path / PATCH
+
+    def cell_folder(self, cell_id: str) -> Path:
+        return self.path / "cells" / cell_id
+
+    def record_file(self, cell_id: str) -> Path:
+        return self.cell_folder(cell_id) / RECORD
+
+    def wheel_file(self, record: CellRecord) -> Path:
+        assert record.wheel
+        return self.cell_folder(record.id) / record.wheel.name
+
+    def exclusive(self, subject: str) -> FileLock:
+        """Processes that share the folder take turns at `subject`."""
+        (self.path / ".locks").mkdir(parents=True, exist_ok=True)
+        return FileLock(self.path / ".locks" / subject)
+
+    def read_plan(self) -> Plan:
+        if not self.plan_file.is_file():
+            raise ConfigError(
+                f"{self.path} holds no run.", "Start one with `wheelgrid build`, or name another with --run-dir."
+            )
+        return Plan.read(self.plan_file)
+
+    def read_lock(self) -> Lock:
+        return Lock.read(self.lock_file)
+
+    def lock_sha256(self) -> str | None:
+        return sha256_of_file(self.lock_file) if self.lock_file.is_file() else None
+
+    def read_record(self, cell_id: str) -> CellRecord | None:
+        path = self.record_file(cell_id)
+        return CellRecord.read(path) if path.is_file() else None
+
+    def read_records(self) -> dict[str, CellRecord]:
+        paths = sorted(self.path.glob(f"cells/*/{RECORD}"))
+        return {path.parent.name: CellRecord.read(path) for path in paths}
+
+    def write_record(self, record: CellRecord) -> None:
+        record.write(self.record_file(record.id))
+
+    def keep_out_of_git(self) -> None:
+        """A run folder inside the checkout must not make it dirty."""
+        if not self.path.is_dir() or not any(self.path.iterdir()):
+            write_atomically(self.path / ".gitignore", "*\n")
+
+    def summarize(self, plan: Plan) -> RunSummary:
+        """Derive run.json from the cells. A selected cell with no record is pending."""
+        with self.exclusive("summary"):
+            statuses = {cell_id: record.status for cell_id, record in self.read_records().items()}
+            listed = statuses.keys() | set(plan.selected)
+            cells = tuple(
+                CellStatus(id=cell.id, status=statuses.get(cell.id, "pending"))
+                for cell in plan.cells
+                if cell.id in listed
+            )
+            status = min((cell.status for cell in cells), key=_WORST_FIRST.index, default="pending")
+            summary = RunSummary(event=plan.event, commit=plan.commit, status=status, cells=cells)
+            summary.write(self.path / "run.json")
+        return summary
+
+    def merge(self, sources: Iterable[Path]) -> None:
+        """Take in other hosts' folders of the same run. A source may also be a folder of such folders."""
+        others = [other for source in sources for other in _run_folders_in(source)]
+        if not others:
+            return
+        self.keep_out_of_git()
+        with self.exclusive("plan"):
+            for other in others:
+                self._check_same_run(other, [self, *others])
+            for other in others:
+                for name in (self.plan_file.name, self.lock_file.name, PATCH):
+                    if (other.path / name).is_file() and not (self.path / name).exists():
+                        copy_atomically(other.path / name, self.path / name)
+                for record in other.read_records().values():
+                    self._take_cell(other, record)
+        self.summarize(self.read_plan())
+
+    @staticmethod
+    def _check_same_run(other: "RunFolder", folders: list["RunFolder"]) -> None:
+        advice = "Merge only folders that started from one `wheelgrid lock`."
+        planned = next(folder for folder in folders if folder.plan_file.is_file())
+        if not is_same_plan(planned.read_plan(), other.read_plan()):
+            raise ConfigError(f"{other.path} has another plan than {planned.path}.", advice)
+        locked = next((folder for folder in folders if folder.lock_file.is_file()), other)
+        if other.lock_sha256() not in (None, locked.lock_sha256()):
+            raise ConfigError(f"{other.path} has another lock than {locked.path}.", advice)
+
+    def _take_cell(self, other: "RunFolder", record: CellRecord) -> None:
+        mine = self.read_record(record.id)
+        if mine and _advance(mine) >= _advance(record):
+            return
+        remove_tree(self.cell_folder(record.id))
+        for path in other.cell_folder(record.id).iterdir():
+            if path.is_file() and not path.is_symlink() and path.name != RECORD:
+                copy_atomically(path, self.cell_folder(record.id) / path.name)
+        copy_atomically(other.record_file(record.id), self.record_file(record.id))
+
+
+def is_same_plan(one: Plan, other: Plan) -> bool:
+    """Hosts of one run may select other cells, and their clones may hold other branches."""
+
+    def essence(plan: Plan) -> object:
+        source = plan.source
+        return (
+            plan.event,
+            plan.ref,
+            plan.cells,
+            plan.publications,
+            plan.commit,
+            source.patch_sha256,
+            source.submodules,
+        )
+
+    return essence(one) == essence(other)
+
+
+def _advance(record: CellRecord) -> tuple[bool, int, bool]:
+    return record.built or record.status == "failed", _ADVANCE.index(record.status), record.step == "test"
+
+
+def _run_folders_in(source: Path) -> list[RunFolder]:
+    plans = [source / "plan.json"] if (source / "plan.json").is_file() else sorted(source.glob("*/plan.json"))
+    if not plans:
+        raise ConfigError(f"{source} holds no run folder.", "Give --from a folder that has a plan.json.")
+    return [RunFolder(plan.parent) for plan in plans]

@@ -1,0 +1,1 @@
+"""Python packages: indexes, resolving and downloads."""

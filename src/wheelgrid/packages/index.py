@@ -1,0 +1,137 @@
+"""Listing a project's wheels on a simple index (HTML or JSON), a flat page of links, or a folder."""
+
+import json
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from urllib.parse import unquote, urldefrag, urlsplit
+
+from packaging.tags import Tag, compatible_tags, cpython_tags
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
+from packaging.version import Version
+
+from wheelgrid.base.errors import CellError, InfrastructureError
+from wheelgrid.base.secrets import without_passwords
+from wheelgrid.machine.network import Network, local_path
+from wheelgrid.model.axes import python_tag
+from wheelgrid.model.records import Pin
+
+_ACCEPT = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.5, text/html;q=0.1"
+_OLD_MANYLINUX_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a wheel must run on."""
+
+    python: str
+    arch: str
+    glibc: str
+
+    def tag_ranks(self) -> dict[Tag, int]:
+        """Each tag that fits, the best fit lowest."""
+        platforms = []
+        for minor in range(int(self.glibc.split(".")[1]), 4, -1):
+            names = (f"manylinux_2_{minor}", _OLD_MANYLINUX_NAMES.get(minor))
+            platforms += [f"{name}_{self.arch}" for name in names if name]
+        platforms.append(f"linux_{self.arch}")
+        version, tag = (3, int(self.python.split(".")[1])), python_tag(self.python)
+        tags = [*cpython_tags(version, [tag], platforms), *compatible_tags(version, tag, platforms)]
+        return {tag: rank for rank, tag in reversed(list(enumerate(tags)))}
+
+
+@dataclass(frozen=True)
+class Link:
+    pin: Pin
+    version: Version
+    build: tuple[()] | tuple[int, str]
+    tags: frozenset[Tag]
+    requires_python: str | None = None
+    yanked: bool = False
+
+    def rank(self, ranks: dict[Tag, int]) -> int | None:
+        return min((ranks[tag] for tag in self.tags if tag in ranks), default=None)
+
+
+def filename_in(url: str) -> str:
+    return unquote(urlsplit(url).path.rpartition("/")[2])
+
+
+def link_to(
+    url: str,
+    sha256: str | None = None,
+    uploaded: datetime | None = None,
+    requires_python: str | None = None,
+    yanked: bool = False,
+) -> Link | None:
+    """None where the address is not that of a wheel."""
+    filename = filename_in(url)
+    try:
+        name, version, build, tags = parse_wheel_filename(filename)
+        pin = Pin(
+            name=name,
+            version=str(version),
+            filename=filename,
+            url=without_passwords(urldefrag(url).url),
+            sha256=sha256 and sha256.lower(),
+            uploaded=uploaded,
+        )
+    except (InvalidWheelFilename, ValueError):
+        return None
+    return Link(pin, version, build, tags, requires_python, yanked)
+
+
+def list_wheels(network: Network, index: str, project: str) -> list[Link]:
+    """Only this index is asked. An empty list means that it lacks the project."""
+    name = canonicalize_name(project)
+    pages = [index] if urlsplit(index).path.endswith((".html", ".htm")) else [f"{index.rstrip('/')}/{name}/", index]
+    for page in pages:
+        # A flat page of the default index would be its list of every project.
+        if page == index == network.default_index and len(pages) > 1:
+            break
+        folder = local_path(page)
+        links = _read_folder(folder) if folder else _read_page(network, page, name, last=page == pages[-1])
+        if found := [link for link in links if link and link.pin.name == name]:
+            return found
+    return []
+
+
+def _read_folder(path: Path) -> list[Link | None]:
+    page = path if path.is_file() else path / "index.html"
+    wheels = sorted(path.glob("*.whl"))
+    if page.is_file() and not wheels:
+        return _parse(page.read_bytes(), page.as_uri(), "")
+    return [link_to(wheel.as_uri(), uploaded=datetime.fromtimestamp(wheel.stat().st_mtime, UTC)) for wheel in wheels]
+
+
+def _read_page(network: Network, url: str, project: str, *, last: bool) -> list[Link | None]:
+    try:
+        response = network.get(url, {"Accept": _ACCEPT, "Cache-Control": "max-age=0"})
+    except CellError:
+        # Buckets answer 403 for a page that does not exist.
+        if last:
+            raise
+        return []
+    if response is None:
+        return []
+    try:
+        with response:
+            return _parse(response.content, response.url, project, "json" in response.headers.get("Content-Type", ""))
+    except Exception as error:
+        raise InfrastructureError(
+            f"{url} did not send a whole index page ({type(error).__name__}).", "Check the address, or try again."
+        ) from error
+
+
+def _parse(content: bytes, url: str, project: str, is_json: bool = False) -> list[Link | None]:
+    from pypi_simple import ProjectPage
+
+    page = (
+        ProjectPage.from_json_data(json.loads(content), url)
+        if is_json
+        else ProjectPage.from_html(project, content, url)
+    )
+    return [
+        link_to(file.url, file.digests.get("sha256"), file.upload_time, file.requires_python, file.is_yanked)
+        for file in page.packages
+    ]

@@ -1,0 +1,187 @@
+"""Taking one cell through its steps, and turning whatever happens into its record."""
+
+import time
+import traceback
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+
+from wheelgrid.base.errors import CellError, InfrastructureError, OutOfMemoryError, WheelgridError
+from wheelgrid.base.files import copy_atomically, remove_tree, sha256_of_file
+from wheelgrid.environment.context import Run
+from wheelgrid.environment.unpacked import find_unpacked
+from wheelgrid.environment.workdir import ShellClosed
+from wheelgrid.machine.host import Machine
+from wheelgrid.machine.progress import Notice, StepStarted
+from wheelgrid.machine.retries import with_retries
+from wheelgrid.machine.steplog import StepLog
+from wheelgrid.model.axes import cuda_major
+from wheelgrid.model.frameworks import framework_named
+from wheelgrid.model.records import BuiltWheel, Cell, CellRecord, Pin, Plan, Span, Step, TestCounts
+from wheelgrid.model.runfolder import PATCH, RunFolder
+from wheelgrid.packages.download import download, download_dependency
+from wheelgrid.steps.audit.wheel import Expectation, audit_wheel
+from wheelgrid.steps.build.dependencies import resolve_dependencies
+from wheelgrid.steps.build.step import build_wheel
+from wheelgrid.steps.test.step import test_wheel
+
+StepWork = Callable[[CellRecord, StepLog], CellRecord]
+
+
+def start_record(folder: RunFolder, plan: Plan, cell: Cell, **fields: object) -> CellRecord:
+    """Empties the cell's folder, and writes a record that says that nothing has happened yet."""
+    remove_tree(folder.cell_folder(cell.id))
+    if folder.patch_file.is_file():
+        copy_atomically(folder.patch_file, folder.cell_folder(cell.id) / PATCH)
+    record = CellRecord(
+        id=cell.id,
+        status="pending",
+        step="plan",
+        event=plan.event,
+        ref=plan.ref,
+        commit=plan.commit,
+        source=plan.source,
+        branch=plan.branch,
+        lock_sha256=folder.lock_sha256(),
+        suites_left_out=cell.suites_left_out,
+        settings=cell.settings,
+    ).changed(**fields)
+    folder.write_record(record)
+    return record
+
+
+def verdict_on(error: CellError | InfrastructureError, machine: Machine) -> dict[str, str]:
+    """The status and cause of a cell that this error has stopped."""
+    cause = "\n".join(machine.redact(str(error)).splitlines()[:2])
+    return {"status": "failed" if isinstance(error, CellError) else "error", "cause": cause}
+
+
+def build_cell(run: Run, cell: Cell, jobs: int, given: Path | None = None) -> CellRecord:
+    """Build and audit. A `given` wheel, built elsewhere, takes the place of the build."""
+    locked = run.lock.cells[cell.id]
+    image = locked.build.image if locked.build and run.runtime.name == "docker" else None
+    record = start_record(run.folder, run.plan, cell, runtime=run.runtime.name, image=image)
+    steps: list[tuple[Step, StepWork]] = [
+        ("lock", partial(_fetch_framework, run)),
+        ("build", partial(_adopt, run, given) if given else partial(_build, run, cell, jobs)),
+        ("audit", partial(_audit, run, cell)),
+    ]
+    for step, work in steps:
+        record = _do_step(run, record, step, work)
+        if record.status != "pending":
+            break
+    return record
+
+
+def test_cell(run: Run, cell: Cell, record: CellRecord) -> CellRecord:
+    framework = _pin(run, record)
+    return _do_step(run, before_tests(record), "test", lambda now, log: test_wheel(run, cell, now, framework, log))
+
+
+def before_tests(record: CellRecord) -> CellRecord:
+    """Without what an earlier test step left in it."""
+    timeline = tuple(span for span in record.timeline if span.step != "test")
+    return record.changed(
+        status="pending", cause=None, reason=None, tests=TestCounts(), suites={}, suites_not_run=(), timeline=timeline
+    )
+
+
+def _do_step(run: Run, record: CellRecord, step: Step, work: StepWork) -> CellRecord:
+    machine = run.machine
+    machine.check_stop()
+    machine.emit(StepStarted(record.id, step))
+    started, clock = datetime.now(UTC), time.monotonic()
+    record = record.changed(step=step, log=f"{step}.log")
+    run.folder.write_record(record)
+    log = StepLog(run.folder.cell_folder(record.id) / f"{step}.log", machine.redact)
+    try:
+        # A build that ran out of memory has had its own second try, with fewer jobs.
+        record = with_retries(machine, record.id, log, partial(work, record, log), final=(OutOfMemoryError,))
+    except (CellError, InfrastructureError) as error:
+        machine.check_stop()
+        record = record.changed(**verdict_on(error, machine))
+        log.say(f"==== {record.status}: {error}")
+    except (WheelgridError, ShellClosed):
+        raise
+    except Exception as error:
+        # A fault of wheelgrid's own must not take the other cells' hours with it.
+        log.say(traceback.format_exc())
+        bug = InfrastructureError(f"A bug in wheelgrid: {error!r:.200}", "Please report it, with the log.")
+        record = record.changed(**verdict_on(bug, machine))
+    span = Span(step=step, started=started, seconds=round(time.monotonic() - clock, 3))
+    record = record.changed(timeline=(*record.timeline, span))
+    run.folder.write_record(record)
+    return record
+
+
+def _pin(run: Run, record: CellRecord) -> Pin | None:
+    pin = run.lock.cells[record.id].framework
+    return pin.changed(sha256=record.framework.sha256) if pin and record.framework else None
+
+
+def _fetch_framework(run: Run, record: CellRecord, log: StepLog) -> CellRecord:
+    locked = run.lock.cells[record.id]
+    if locked.problem:
+        raise (InfrastructureError if locked.infrastructure else CellError)(locked.problem)
+    if not locked.framework:
+        log.say("This cell has no framework.")
+        return record
+    pin, path = download(run.machine, locked.framework)
+    log.say(f"{pin.name} {pin.version}\n{pin.url}\nsha256:{pin.sha256}")
+    return record.changed(framework=framework_named(pin.name).identify(pin, path))
+
+
+def _build(run: Run, cell: Cell, jobs: int, record: CellRecord, log: StepLog) -> CellRecord:
+    built_for = record.framework and record.framework.cuda
+    if record.framework and built_for and cell.cuda != "cpu" and built_for.split(".")[0] != cuda_major(cell.cuda):
+        raise CellError(
+            f"{record.framework.name} {record.framework.version} was built for CUDA {built_for}, not for {cell.cuda}.",
+            "Put {cuda} in framework.index, so that each cell gets its own build.",
+        )
+    try:
+        wheel = build_wheel(run, cell, _pin(run, record), jobs, log)
+    except OutOfMemoryError:
+        if jobs == 1:
+            raise
+        log.say(notice := f"Out of memory with {jobs} jobs; trying again with {jobs // 2}.")
+        run.machine.emit(Notice(notice, cell.id))
+        wheel = build_wheel(run, cell, _pin(run, record), jobs // 2, log)
+    return record.changed(wheel=wheel, image=wheel.image)
+
+
+def _adopt(run: Run, given: Path, record: CellRecord, log: StepLog) -> CellRecord:
+    wheel = BuiltWheel(name=given.name, sha256=sha256_of_file(given), built_by="local")
+    copy_atomically(given, run.folder.cell_folder(record.id) / wheel.name)
+    log.say(f"{wheel.name} was built elsewhere.")
+    return record.changed(wheel=wheel)
+
+
+def _audit(run: Run, cell: Cell, record: CellRecord, log: StepLog) -> CellRecord:
+    machine, settings = run.machine, cell.settings
+    wheel, pin = run.folder.wheel_file(record), _pin(run, record)
+    framework = download(machine, pin)[1] if pin else None
+    dependencies = dict(run.options.dependencies) or resolve_dependencies(run, cell, wheel, framework)
+    unpacked = find_unpacked(machine, cell, pin) if pin else None
+    declared = next(iter(dependencies.values()))
+    expectation = Expectation(
+        gpu_archs=() if cell.cuda == "cpu" else settings.build.gpu_archs,
+        cuda=cell.cuda,
+        python=cell.python,
+        arch=cell.arch,
+        framework=framework,
+        framework_site=unpacked and unpacked / "site",
+        dependencies=tuple(machine.in_parallel(partial(download_dependency, machine), declared)),
+        library_archs=settings.audit.library_archs,
+        waive=settings.audit.waive,
+    )
+    audit = audit_wheel(wheel, expectation, machine.cache.folder("audit"))
+    for member, targets in audit.gpu_code.items():
+        log.say(f"{member}: {', '.join(targets)}")
+    for finding in audit.findings:
+        log.say(f"{finding.severity} {finding.code}: {finding.message}")
+    record = record.changed(audit=audit, dependencies=dependencies)
+    if not audit.errors:
+        return record.changed(status="untested")
+    first, more = audit.errors[0], f" (and {len(audit.errors) - 1} more)" if len(audit.errors) > 1 else ""
+    return record.changed(status="failed", cause="\n".join(f"{first.code}{more}: {first.message}".splitlines()[:2]))

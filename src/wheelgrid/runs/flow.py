@@ -1,0 +1,210 @@
+"""The flow after the plan: lock, build, test. Each front end calls these, and prints what they return."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+
+from wheelgrid.base.errors import ConfigError, InfrastructureError, NothingToRunError, worst_exit_code
+from wheelgrid.base.files import copy_atomically, sha256_of_file
+from wheelgrid.environment.context import Options, Run
+from wheelgrid.environment.runtime.choose import choose_runtime
+from wheelgrid.environment.runtime.job import Runtime
+from wheelgrid.machine.progress import Notice
+from wheelgrid.model.records import Cell, CellRecord, Lock
+from wheelgrid.packages.index import Target
+from wheelgrid.runs.cell import start_record, verdict_on
+from wheelgrid.runs.nightly.lastgood import LAST_GOOD, find_last_good, keep_if_green
+from wheelgrid.runs.request import (
+    Planned,
+    Request,
+    continue_run,
+    is_same_source,
+    mark_latest,
+    new_run_folder,
+    plan_run,
+    snapshot_for,
+)
+from wheelgrid.runs.schedule.local import LocalExecutor
+from wheelgrid.runs.schedule.scheduler import schedule
+from wheelgrid.runs.schedule.tasks import Executor, Task
+from wheelgrid.steps.lock.offers import ANY_GLIBC
+from wheelgrid.steps.lock.step import make_lock
+
+_EXIT_CODES = {"failed": 1, "pending": 1, "error": 3}
+
+
+@dataclass(frozen=True, repr=False)
+class Outcome:
+    planned: Planned
+    # One for each selected cell, in the plan's order.
+    records: Sequence[CellRecord]
+    # What the last good framework says of a failed cell, by its id.
+    blame: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def exit_code(self) -> int:
+        return worst_exit_code(_EXIT_CODES.get(record.status, 0) for record in self.records)
+
+
+def lock_run(planned: Planned, runtime: Runtime, needed: Collection[str]) -> Lock:
+    """The folder's lock. The first process to come writes it."""
+    folder, machine = planned.folder, planned.machine
+    given = find_last_good(planned) if planned.request.lock == Path(LAST_GOOD) else planned.request.lock
+    with folder.exclusive("lock"):
+        earlier = Lock.read(given) if given else None
+        if folder.lock_file.is_file():
+            lock = folder.read_lock()
+            frameworks = [
+                {c: known.framework for c, known in k.cells.items() if c in needed} for k in (lock, earlier) if k
+            ]
+            if planned.request.lock != Path(LAST_GOOD) and frameworks[0] != frameworks[-1]:
+                raise ConfigError(f"{folder.path} already has another lock than {given}.", "Use a new --run-dir.")
+            return lock
+        lock = make_lock(planned.plan, needed, planned.checkout, machine, runtime, earlier)
+        if given and lock == earlier:
+            # Byte for byte, so that its digest in the records stays the same.
+            copy_atomically(given, folder.lock_file)
+        else:
+            lock.write(folder.lock_file)
+    for note in lock.notes:
+        machine.emit(Notice(note))
+    return lock
+
+
+def lock_only(planned: Planned) -> Lock:
+    with planned.machine.cache.in_use():
+        runtime = choose_runtime(planned.request.runtime, planned.plan, planned.machine)
+        return lock_run(planned, runtime, planned.selected)
+
+
+def build(planned: Planned, *, then_test: bool, options: Options | None = None) -> Outcome:
+    """Cells that the folder already holds in good shape are kept, so a killed run resumes."""
+
+    def first_task(cell: Cell, record: CellRecord | None) -> Task | None:
+        if not (record and planned.request.reuse and _wheel_is_there(planned, record)):
+            return Task("build", cell)
+        return Task("test", cell) if then_test and record.status != "passed" else None
+
+    return _carry_out(planned, first_task, then_test, options)
+
+
+def test(planned: Planned) -> Outcome:
+    if not planned.folder.lock_file.is_file():
+        raise ConfigError(f"Nothing has been built in {planned.folder.path}.", "Run `wheelgrid build` first.")
+    return _carry_out(planned, lambda cell, record: Task("test", cell) if record and record.built else None, True)
+
+
+def test_wheels(planned: Planned, wheel_for: Callable[[Cell], Path], options: Options | None = None) -> Outcome:
+    """Audits and tests wheels that were built elsewhere."""
+    return _carry_out(planned, lambda cell, _: Task("build", cell, wheel_for(cell)), True, options)
+
+
+def plan_for_wheel(request: Request, wheel: Path) -> Planned:
+    """A run of the one cell that the wheel is for."""
+    try:
+        _, version, _, tags = parse_wheel_filename(wheel.name)
+    except InvalidWheelFilename:
+        raise ConfigError(f"{wheel} is not named like a wheel.", "Give it back its own name.") from None
+    if not wheel.is_file():
+        raise ConfigError(f"{wheel} does not exist.", "Check the path.")
+    planned = plan_run(request)
+    cells = planned.cells
+    fitting = [cell for cell in cells if tags & Target(cell.python, cell.arch, ANY_GLIBC).tag_ranks().keys()]
+    fitting = [cell for cell in fitting if cell.cuda in (version.local or "")] or fitting
+    if not fitting or len({(cell.cuda, cell.flavor) for cell in fitting}) > 1:
+        choices = ", ".join(cell.id for cell in (fitting or cells)[:8])
+        problem = f"{wheel.name} {'could be for any' if fitting else 'fits none'} of {choices}."
+        raise ConfigError(problem, "Name its cell with --cell.")
+    return replace(planned, selected=tuple(cell.id for cell in fitting))
+
+
+def plan_for_failed(request: Request) -> Planned:
+    """The cells of an earlier run that did not pass, under its lock. Edited source gets a new run folder."""
+    earlier = continue_run(request)
+    records = earlier.folder.read_records()
+    unpassed = tuple(c for c in earlier.selected if c not in records or records[c].status not in ("passed", "skipped"))
+    snapshot = snapshot_for(request, earlier.checkout, earlier.folder)
+    if not unpassed or is_same_source(earlier.plan.source, snapshot.source):
+        return replace(earlier, selected=unpassed)
+    again = replace(
+        request,
+        run_dir=new_run_folder(request.environ, earlier.checkout).path,
+        matrix=request.matrix or earlier.checkout / earlier.plan.matrix_file,
+        lock=earlier.folder.lock_file if earlier.folder.lock_file.is_file() else None,
+        cells=unpassed,
+        merge_from=(),
+    )
+    return plan_run(again)
+
+
+def _wheel_is_there(planned: Planned, record: CellRecord) -> bool:
+    if not record.wheel or not record.built or record.lock_sha256 != planned.folder.lock_sha256():
+        return False
+    path = planned.folder.wheel_file(record)
+    return record.wheel.key is not None and path.is_file() and sha256_of_file(path) == record.wheel.sha256
+
+
+def _carry_out(
+    planned: Planned,
+    first_task: Callable[[Cell, CellRecord | None], Task | None],
+    then_test: bool,
+    options: Options | None = None,
+) -> Outcome:
+    request, folder, plan, machine = planned.request, planned.folder, planned.plan, planned.machine
+    if not planned.selected:
+        return Outcome(planned, [])
+    if options is None:
+        mark_latest(planned)
+    # Whether the driver has an engine says nothing about a cluster's nodes.
+    runtime = choose_runtime(request.runtime or ("docker" if request.executor == "ray" else None), plan, machine)
+    executor = _executor(planned, runtime)
+    cells = {cell.id: cell for cell in planned.cells}
+    reasons = {cell_id: reason for cell_id, cell in cells.items() if (reason := executor.why_not(cell))}
+    records = {cell_id: _skip(planned, cells[cell_id], reason) for cell_id, reason in reasons.items()}
+    if len(reasons) == len(cells):
+        folder.summarize(plan)
+        raise NothingToRunError(
+            f"No selected cell can run here: {next(iter(reasons.values()))}.", "Select others with --cell."
+        )
+    runnable = [cell for cell_id, cell in cells.items() if cell_id not in reasons]
+    with machine.cache.in_use():
+        try:
+            if request.executor == "local":
+                runtime.check()
+            lock = lock_run(planned, runtime, [cell.id for cell in runnable])
+        except InfrastructureError as error:
+            for cell in (cell for cell in runnable if not folder.record_file(cell.id).exists()):
+                start_record(folder, plan, cell, step="lock", **verdict_on(error, machine))
+            folder.summarize(plan)
+            raise
+        known = {cell.id: folder.read_record(cell.id) for cell in runnable}
+        tasks = [task for cell in runnable if (task := first_task(cell, known[cell.id]))]
+        run = Run(folder, plan, lock, planned.checkout, machine, runtime, options or Options(reuse=request.reuse))
+        finished = schedule(run, executor, tasks, then_test=then_test)
+    for cell in runnable:
+        record = finished.get(cell.id) or known[cell.id]
+        if not record or record.status == "skipped":
+            record = start_record(folder, plan, cell, cause="The cell has not been built.\nRun `wheelgrid build`.")
+        records[cell.id] = record
+    if options is None:
+        keep_if_green(planned, folder.summarize(plan))
+    return Outcome(planned, [records[cell_id] for cell_id in cells])
+
+
+def _executor(planned: Planned, runtime: Runtime) -> Executor:
+    if planned.request.executor == "local":
+        return LocalExecutor(runtime)
+    try:
+        from wheelgrid.runs.schedule.ray import RayExecutor
+    except ModuleNotFoundError as error:
+        raise ConfigError("--executor ray needs Ray.", "Install wheelgrid with its extra: wheelgrid[ray].") from error
+    return RayExecutor(planned.machine)
+
+
+def _skip(planned: Planned, cell: Cell, reason: str) -> CellRecord:
+    """What another host made of the cell stays in the folder."""
+    if record := planned.folder.read_record(cell.id):
+        return record.changed(status="skipped", reason=reason, cause=None)
+    return start_record(planned.folder, planned.plan, cell, status="skipped", reason=reason)

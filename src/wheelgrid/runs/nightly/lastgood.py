@@ -1,0 +1,77 @@
+"""The lock of the last green run, so that a bad framework nightly need not turn every pull request red."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from wheelgrid.base.errors import ConfigError
+from wheelgrid.base.files import copy_atomically, sha256_of_value
+from wheelgrid.base.secrets import without_passwords
+from wheelgrid.machine.cache.store import cache_root
+from wheelgrid.machine.progress import Notice
+from wheelgrid.model.frameworks import read_specifier
+from wheelgrid.model.records import Cell, CellLock, Lock, RunSummary
+from wheelgrid.runs.request import Planned
+from wheelgrid.source.git import Git
+
+LAST_GOOD = "last-good"
+
+
+def history_folder(environ: Mapping[str, str], checkout: Path, matrix_file: str) -> Path:
+    """Clones of one repository share it, so that a pull request's job finds what the nightly job left."""
+    if named := environ.get("WHEELGRID_HISTORY"):
+        return Path(named).expanduser().absolute()
+    origin = Git(checkout).answer("config", "remote.origin.url") or str(checkout)
+    project = without_passwords(origin).rstrip("/").removesuffix(".git")
+    return cache_root(environ) / "history" / sha256_of_value([project, matrix_file])[:12]
+
+
+def last_good_file(planned: Planned) -> Path:
+    return history_folder(planned.request.environ, planned.checkout, planned.plan.matrix_file) / "last-good.json"
+
+
+def find_last_good(planned: Planned) -> Path | None:
+    if planned.plan.event == "push":
+        raise ConfigError("A push reads nothing that other runs left behind.", "Give --lock a file, or leave it out.")
+    why_not = "No green run has left a lock yet"
+    if (path := last_good_file(planned)).is_file():
+        known = Lock.read(path).cells
+        unfit = [cell.id for cell in planned.cells if not _fits(known.get(cell.id), cell)]
+        if not unfit:
+            return path
+        why_not = f"The last good lock has no fitting framework for {unfit[0]}"
+    planned.request.emit(Notice(f"{why_not}, so the newest versions are locked.", warning=True))
+    return None
+
+
+def _fits(locked: CellLock | None, cell: Cell) -> bool:
+    """A pull request may add a cell, or ask for a newer framework."""
+    wanted = cell.settings.framework
+    if not locked or locked.problem:
+        return False
+    if not locked.framework or not wanted.package:
+        return not locked.framework and not wanted.package
+    allowed = read_specifier(wanted.version).contains(locked.framework.version, prereleases=True)
+    return allowed and locked.framework.name == canonicalize_name(wanted.package)
+
+
+def keep_if_green(planned: Planned, summary: RunSummary) -> None:
+    """Only a run of all its event's cells counts, and never a pull request's."""
+    whole = len(summary.cells) == len(planned.plan.cells)
+    if not whole or summary.status != "passed" or summary.event == "pr" or planned.request.lock:
+        return
+    path = last_good_file(planned)
+    try:
+        # An event with fewer cells must not take the others' last good versions away.
+        if summary.event == "schedule" or _cells_in(path) <= {cell.id for cell in summary.cells}:
+            copy_atomically(planned.folder.lock_file, path)
+    except OSError as error:
+        planned.request.emit(Notice(f"The lock was not kept as {path}: {error.strerror}.", warning=True))
+
+
+def _cells_in(path: Path) -> set[str]:
+    try:
+        return set(Lock.read(path).cells)
+    except ConfigError:
+        return set()

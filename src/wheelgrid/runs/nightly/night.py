@@ -1,0 +1,150 @@
+"""One night's run, fit for a crontab line."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from wheelgrid.base.errors import CellError, ConfigError, InfrastructureError
+from wheelgrid.base.files import remove_tree
+from wheelgrid.environment.images import pulled
+from wheelgrid.machine.cache.gc import trim
+from wheelgrid.model.config.matrix import find_matrix_file
+from wheelgrid.model.frameworks import is_exact, read_specifier
+from wheelgrid.model.history import HISTORY, MAX_NIGHTS, History, Night, night_cell, read_history, stale_cells
+from wheelgrid.model.records import CellRecord, Lock, Plan
+from wheelgrid.runs import flow
+from wheelgrid.runs.cell import start_record, verdict_on
+from wheelgrid.runs.nightly.lastgood import history_folder
+from wheelgrid.runs.replay.blame import assign_blame
+from wheelgrid.runs.request import Planned, Request, matrix_name, plan_run
+from wheelgrid.source.git import find_checkout
+from wheelgrid.steps.lock.choose import date_in
+from wheelgrid.storage.published import fetch_last_published
+
+_USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+@dataclass(frozen=True)
+class NightOptions:
+    published: bool
+    blame: bool
+    # The number of nights whose run folders stay on disk.
+    keep: int
+    max_age: timedelta
+
+
+def run_night(request: Request, now: datetime, options: NightOptions) -> tuple[flow.Outcome, History]:
+    """The history ends with this night."""
+    environ = {**request.environ, "PATH": f"{request.environ.get('PATH') or os.defpath}:{_USUAL_PATH}"}
+    checkout = find_checkout(request.source)
+    matrix_file = find_matrix_file(checkout, request.path(request.matrix, "WHEELGRID_MATRIX"))
+    folder = history_folder(environ, checkout, matrix_name(matrix_file, checkout))
+    with _alone(folder), _tidying(request, folder, options.keep):
+        earlier = read_history(folder).nights
+        named = request.named_folder()
+        if named and (named.path / HISTORY).exists():
+            raise ConfigError(
+                f"{named.path} holds an earlier night, whose lock would hide the newest nightly.",
+                "Give each night a new run folder, or leave out --run-dir and WHEELGRID_RUN.",
+            )
+        run_dir = named.path if named else folder / "nights" / f"{now:%Y%m%d-%H%M%S-%f}"
+        planned = plan_run(replace(request, environ=environ, event="schedule", run_dir=run_dir))
+        outcome = _evaluate(planned, options.published)
+        if options.blame:
+            outcome = assign_blame(outcome)
+        history = History(nights=(*earlier, _sum_up(outcome, earlier, now, options.max_age))[-MAX_NIGHTS:])
+        history.write(folder / HISTORY)
+        # So that the run folder's report tells the whole story on any machine.
+        history.write(run_dir / HISTORY)
+    return outcome, history
+
+
+def _sum_up(outcome: flow.Outcome, earlier: Sequence[Night], now: datetime, max_age: timedelta) -> Night:
+    folder, plan = outcome.planned.folder, outcome.planned.plan
+    lock = folder.read_lock() if folder.lock_file.is_file() else None
+    cells = {record.id: night_cell(record, lock, outcome.blame.get(record.id)) for record in outcome.records}
+    night = Night(started=now, run=folder.path.name, cells=cells)
+    stale = stale_cells((*earlier, night), (cell.id for cell in plan.cells), now, max_age)
+    warnings = _old_frameworks(plan, lock, now, max_age) if lock else []
+    warnings += [f"{cell} has neither passed nor failed for {days} days." for cell, days in stale.items()]
+    return night.changed(warnings=tuple(warnings))
+
+
+@contextmanager
+def _alone(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(folder / "running", timeout=0).acquire()
+    except Timeout:
+        raise InfrastructureError("The last nightly run has not ended yet.", "This one did nothing.") from None
+    with held:
+        yield
+
+
+@contextmanager
+def _tidying(request: Request, folder: Path, keep: int) -> Iterator[None]:
+    """Also after a night that ends in an error, which may well recur every night."""
+    machine = request.machine("schedule")
+    try:
+        yield
+    finally:
+        for old in sorted(folder.glob("nights/*"))[:-keep]:
+            remove_tree(old)
+        trim(machine.cache.root, machine.runner.cache_size)
+        pulled.remove_unused(machine)
+
+
+def _evaluate(planned: Planned, published: bool) -> flow.Outcome:
+    """A night on which the index or the engine is down still belongs in the history."""
+    try:
+        return _test_published(planned) if published else flow.build(planned, then_test=True)
+    except InfrastructureError:
+        records = planned.folder.read_records()
+        if not any(record.status == "error" for record in records.values()):
+            raise
+        return flow.Outcome(planned, [records[cell] for cell in planned.selected if cell in records])
+
+
+def _test_published(planned: Planned) -> flow.Outcome:
+    plan, machine = planned.plan, planned.machine
+    if not plan.publications:
+        raise ConfigError("The matrix has no [[publish]] entry, so nothing was published.", "Leave out --published.")
+    wheels: dict[str, Path] = {}
+    records: dict[str, CellRecord] = {}
+    with machine.cache.scratch() as scratch:
+        for cell in planned.cells:
+            offering = [p for p in plan.publications if cell.id in p.to and (p.latest or "{commit}" not in p.entry.to)]
+            try:
+                if offering:
+                    (scratch / cell.id).mkdir()
+                    wheels[cell.id] = fetch_last_published(
+                        offering[0], cell, machine.transfer_environ, scratch / cell.id
+                    )
+                else:
+                    reason = "no [[publish]] entry keeps a latest wheel for it"
+                    records[cell.id] = start_record(planned.folder, plan, cell, status="skipped", reason=reason)
+            except (CellError, InfrastructureError) as error:
+                records[cell.id] = start_record(planned.folder, plan, cell, step="build", **verdict_on(error, machine))
+        if not wheels and all(record.status == "skipped" for record in records.values()):
+            raise ConfigError("No [[publish]] entry keeps a latest wheel for these cells.", "Give one a `latest`.")
+        tested = flow.test_wheels(replace(planned, selected=tuple(wheels)), lambda cell: wheels[cell.id])
+    records |= {record.id: record for record in tested.records}
+    planned.folder.summarize(plan)
+    return flow.Outcome(planned, [records[cell] for cell in planned.selected])
+
+
+def _old_frameworks(plan: Plan, lock: Lock, now: datetime, max_age: timedelta) -> list[str]:
+    ages = {}
+    for cell in (cell for cell in plan.cells if cell.id in lock.cells):
+        pin, wanted = lock.cells[cell.id].framework, read_specifier(cell.settings.framework.version)
+        # A cell that is held at one version is meant to grow old.
+        if not pin or is_exact(wanted):
+            continue
+        if built := date_in(pin.version) or (pin.uploaded and pin.uploaded.astimezone(UTC).date()):
+            ages[f"{pin.name} {pin.version}"] = now.date() - built
+    return [f"The newest nightly, {name}, is {age.days} days old." for name, age in ages.items() if age > max_age]

@@ -1,0 +1,170 @@
+"""A record with its lock and patch, and the one-cell run that they make."""
+
+import hashlib
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from urllib.parse import urldefrag
+
+from wheelgrid.base.errors import ConfigError, InfrastructureError
+from wheelgrid.base.files import sha256_of_file, write_atomically
+from wheelgrid.environment.context import Options
+from wheelgrid.machine.host import Machine
+from wheelgrid.machine.network import Network, local_path
+from wheelgrid.model.config.matrix import AXES, find_matrix_file, read_matrix
+from wheelgrid.model.event import Event
+from wheelgrid.model.records import Cell, CellRecord, Lock, Plan, Source
+from wheelgrid.model.runfolder import PATCH, RECORD, RunFolder
+from wheelgrid.runs import flow
+from wheelgrid.runs.request import Planned, Request
+from wheelgrid.source.git import find_checkout
+from wheelgrid.storage import sidecars
+
+
+@dataclass(frozen=True, repr=False)
+class Recorded:
+    record: CellRecord
+    lock_bytes: bytes
+    source: Source
+    patch: bytes
+    # The recorded wheel, where it lies unaltered beside the record.
+    wheel: Path | None = None
+
+    @property
+    def lock(self) -> Lock:
+        return Lock.from_json(self.lock_bytes.decode(errors="replace"), "the record's lock")
+
+    @property
+    def cell(self) -> Cell:
+        record, settings = self.record, self.record.settings
+        if record.event == "push":
+            suites = {name: suite.changed(optional=False) for name, suite in settings.test.suites.items()}
+            settings = settings.changed(test=settings.test.changed(suites=suites))
+        axes = {axis: getattr(settings, axis) for axis in AXES}
+        return Cell(id=record.id, settings=settings, suites_left_out=record.suites_left_out, **axes)
+
+    @property
+    def built_elsewhere(self) -> bool:
+        return self.record.wheel is not None and self.record.wheel.key is None
+
+
+def replaying_machine(request: Request) -> Machine:
+    """Today's matrix decides nothing, but it may hold the logins that a record never does."""
+    addresses: list[str] = []
+    with suppress(ConfigError):
+        given = request.path(request.matrix, "WHEELGRID_MATRIX")
+        addresses = read_matrix(find_matrix_file(find_checkout(request.source), given)).addresses()
+    return request.machine("local", addresses)
+
+
+def read_recorded(place: str, network: Network) -> Recorded:
+    """From a run folder's cell.json, the cell's folder or its wheel, or a published wheel's path or address."""
+    if place.startswith(("http://", "https://")):
+        recorded = _from_address(urldefrag(place).url, network)
+    else:
+        recorded = _from_path(local_path(place) or Path(place))
+    _check_lock_fits(recorded)
+    return _with_framework_digest(recorded)
+
+
+def _from_address(url: str, network: Network) -> Recorded:
+    if not url.endswith((".whl", sidecars.RECORD)):
+        raise ConfigError(f"{url} is neither a wheel nor its record.", "Download the run folder, and give a path.")
+    wheel = url.removesuffix(sidecars.RECORD)
+    record = CellRecord.from_json(_download(network, wheel + sidecars.RECORD).decode(errors="replace"), url)
+    locks = [_download(network, wheel + sidecars.LOCK)]
+    return Recorded(record, _matching_lock(record, locks, url), record.source, b"")
+
+
+def _from_path(path: Path) -> Recorded:
+    if path.is_dir():
+        path /= RECORD
+    elif path.suffix == ".whl":
+        published = path.with_name(path.name + sidecars.RECORD)
+        path = published if published.is_file() or not path.with_name(RECORD).is_file() else path.with_name(RECORD)
+    record = CellRecord.read(path)
+    folder = path.resolve().parent
+    beside = folder / (path.name.removesuffix(sidecars.RECORD) + sidecars.LOCK)
+    locks = [p.read_bytes() for p in (folder.parent.parent / "lock.json", folder / "lock.json", beside) if p.is_file()]
+    patches = [p.read_bytes() for p in (folder / PATCH, folder.parent.parent / PATCH) if p.is_file()]
+    patch = next((p for p in patches if hashlib.sha256(p).hexdigest() == record.source.patch_sha256), b"")
+    lock = _matching_lock(record, locks, str(path))
+    return Recorded(record, lock, record.source, patch, _intact_wheel(record, folder))
+
+
+def _intact_wheel(record: CellRecord, folder: Path) -> Path | None:
+    if record.wheel and (path := folder / record.wheel.name).is_file() and sha256_of_file(path) == record.wheel.sha256:
+        return path
+    return None
+
+
+def _download(network: Network, url: str) -> bytes:
+    response = network.get(url)
+    if response is None:
+        raise ConfigError(f"{url} does not exist.", "Give the address of a wheel that wheelgrid published.")
+    try:
+        with response:
+            return response.content
+    except OSError as error:
+        raise InfrastructureError(f"The download of {url} broke off.", "Try again.") from error
+
+
+def _matching_lock(record: CellRecord, candidates: list[bytes], place: str) -> bytes:
+    if record.lock_sha256 is None or record.status == "skipped":
+        raise ConfigError(f"{record.id} never got as far as a build, so there is nothing to replay.", "Run it anew.")
+    for content in candidates:
+        if hashlib.sha256(content).hexdigest() == record.lock_sha256:
+            return content
+    raise ConfigError(
+        f"The lock of {place} (SHA-256 {record.lock_sha256[:12]}...) is missing or altered.",
+        "Keep the run folder whole, or put its lock.json beside the record.",
+    )
+
+
+def _check_lock_fits(recorded: Recorded) -> None:
+    record = recorded.record
+    locked = recorded.lock.cells.get(record.id)
+    if not locked or not (locked.problem or (locked.build and locked.suites.keys() >= {*record.settings.test.suites})):
+        raise ConfigError(f"The lock does not cover {record.id}.", "Check that the record was not edited.")
+
+
+def _with_framework_digest(recorded: Recorded) -> Recorded:
+    """Where the lock left the framework's digest open, the record has the bytes that the cell saw."""
+    lock, record = recorded.lock, recorded.record
+    locked = lock.cells[record.id]
+    if not locked.framework or locked.framework.sha256 or not record.framework:
+        return recorded
+    locked = locked.changed(framework=locked.framework.changed(sha256=record.framework.sha256))
+    return replace(recorded, lock_bytes=lock.changed(cells={**lock.cells, record.id: locked}).to_json().encode())
+
+
+def run_recorded(
+    request: Request, recorded: Recorded, folder: RunFolder, options: Options, *, then_test: bool
+) -> flow.Outcome:
+    """Always as a local run with nothing to publish to, whatever made the record."""
+    record, cell, wheel = recorded.record, recorded.cell, recorded.wheel
+    if record.wheel and recorded.built_elsewhere and not wheel:
+        raise ConfigError(
+            f"{record.id} tested {record.wheel.name}, which was built elsewhere and is missing or altered.",
+            "Put that wheel beside the record.",
+        )
+    plan = Plan(
+        event="local",
+        commit=recorded.source.commit,
+        source=recorded.source,
+        branch=record.branch,
+        matrix_file="",
+        cells=(cell,),
+        selected=(cell.id,),
+    )
+    checkout = find_checkout(request.source)
+    folder.keep_out_of_git()
+    plan.write(folder.plan_file)
+    write_atomically(folder.lock_file, recorded.lock_bytes)
+    if recorded.patch:
+        write_atomically(folder.patch_file, recorded.patch)
+    request = replace(request, runtime=request.runtime or record.runtime or "docker", lock=None, executor="local")
+    planned = Planned(request, folder, plan, plan.selected, checkout, Event("local"), replaying_machine(request))
+    if wheel and recorded.built_elsewhere:
+        return flow.test_wheels(planned, lambda _: wheel, options)
+    return flow.build(planned, then_test=then_test, options=options)

@@ -1,0 +1,90 @@
+"""Replaying a cell, and saying how the replay compares with its record."""
+
+import re
+from dataclasses import dataclass, replace
+
+from wheelgrid.base.errors import ConfigError
+from wheelgrid.environment.context import Options
+from wheelgrid.machine.progress import Notice
+from wheelgrid.model.records import CellRecord
+from wheelgrid.runs import flow
+from wheelgrid.runs.replay.recorded import Recorded, read_recorded, replaying_machine, run_recorded
+from wheelgrid.runs.request import Request, new_run_folder, snapshot_for
+from wheelgrid.source.git import Git, find_checkout
+from wheelgrid.steps.build.compare import differences
+
+
+@dataclass(frozen=True, repr=False)
+class Replay:
+    outcome: flow.Outcome
+    recorded: CellRecord
+    same_outcome: bool
+    # None unless both made a wheel.
+    same_bytes: bool | None
+    differences: tuple[str, ...]
+
+
+def replay(request: Request, place: str, *, worktree: bool, shell: bool, tests: tuple[str, ...]) -> Replay:
+    recorded = read_recorded(place, replaying_machine(request).network)
+    record, checkout = recorded.record, find_checkout(request.source)
+    # WHEELGRID_RUN may well name the very run that is being replayed.
+    folder = request.named_folder() if request.run_dir else new_run_folder(request.environ, checkout)
+    if not folder or folder.plan_file.exists():
+        raise ConfigError(f"{request.run_dir} already holds a run.", "Give the replay a new --run-dir.")
+    if worktree:
+        snapshot = snapshot_for(request, checkout, folder)
+        recorded = replace(recorded, source=snapshot.source, patch=snapshot.patch)
+    if not recorded.source.shallow and Git(checkout).is_shallow():
+        text = "This clone is shallow, so a version that comes from git may differ. Run: git fetch --unshallow"
+        request.emit(Notice(text, warning=True))
+    if request.runtime and record.runtime and request.runtime != record.runtime:
+        request.emit(Notice(f"The record ran on {record.runtime}, so other bytes are to be expected.", warning=True))
+    shell_step = ("test" if record.step == "test" or tests or recorded.built_elsewhere else "build") if shell else None
+    if shell_step == "test":
+        recorded = _with_failing_suite_only(recorded)
+    options = Options(
+        # A faithful replay trusts no cache; the others are for trying things, where speed matters more.
+        reuse=request.reuse and (worktree or shell),
+        reuse_wheels=shell_step == "test",
+        only_tests=tests,
+        shell=shell_step,
+        source_date_epoch=None if worktree or not record.wheel else record.wheel.source_date_epoch,
+        dependencies={} if worktree else record.dependencies,
+    )
+    tested = record.status != "untested" or record.step == "test" or bool(tests)
+    outcome = run_recorded(request, recorded, folder, options, then_test=tested)
+    (again,) = outcome.records
+    same_bytes = None
+    if again.wheel and record.wheel and not recorded.built_elsewhere:
+        same_bytes = again.wheel.sha256 == record.wheel.sha256
+    differing = []
+    if same_bytes is False and recorded.wheel:
+        differing = differences(recorded.wheel, folder.wheel_file(again)) or ["only the archive, not its members"]
+    return Replay(outcome, record, _is_same_outcome(record, again, tests), same_bytes, tuple(differing))
+
+
+def _is_same_outcome(record: CellRecord, again: CellRecord, tests: tuple[str, ...]) -> bool:
+    """A test's message may hold an address or a random number, so failed tests are compared by name."""
+    before, now = ({name for suite in r.suites.values() for name in suite.failed_tests} for r in (record, again))
+    if tests and before:
+        if again.status == "passed":
+            return not any(_selects(test, name) for test in tests for name in before)
+        return bool(now) and now <= before
+    same_cause = now == before if before or now else record.cause == again.cause
+    return (again.status, again.step) == (record.status, record.step) and same_cause
+
+
+def _selects(test: str, name: str) -> bool:
+    """A test may be given by its whole id, its file or its bare name."""
+    pattern = re.escape(test).replace(r"\*", ".*")
+    return bool(re.search(rf"(^|/|::){pattern}($|::|\[|\.py)", name))
+
+
+def _with_failing_suite_only(recorded: Recorded) -> Recorded:
+    """The shell opens in the first suite that runs, and each suite has an environment of its own."""
+    record = recorded.record
+    failing = next((name for name, suite in record.suites.items() if suite.status in ("failed", "error")), None)
+    if not failing:
+        return recorded
+    others = {name: f"the shell is for {failing}" for name in record.settings.test.suites if name != failing}
+    return replace(recorded, record=record.changed(suites_left_out=others))

@@ -1,0 +1,51 @@
+"""Running a recorded cell with another framework wheel, and all else held fixed."""
+
+from dataclasses import replace
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from wheelgrid.environment.context import Options
+from wheelgrid.machine.network import as_url
+from wheelgrid.model.records import CellLock, CellRecord, Environment, Pin
+from wheelgrid.model.runfolder import RunFolder
+from wheelgrid.packages.download import inspect
+from wheelgrid.packages.index import Target
+from wheelgrid.packages.resolve import Needs, resolve
+from wheelgrid.runs.replay.recorded import Recorded, replaying_machine, run_recorded
+from wheelgrid.runs.request import Request
+from wheelgrid.source.git import find_checkout
+
+
+def run_with_framework(
+    request: Request, recorded: Recorded, pin: Pin, folder: RunFolder, *, then_test: bool
+) -> CellRecord:
+    lock, cell_id = recorded.lock, recorded.record.id
+    swapped, dependencies = _swap(request, recorded, pin)
+    recorded = replace(recorded, lock_bytes=lock.changed(cells={cell_id: swapped}).to_json().encode())
+    options = Options(reuse=request.reuse, dependencies=dependencies)
+    return run_recorded(request, recorded, folder, options, then_test=then_test).records[0]
+
+
+def _swap(request: Request, recorded: Recorded, pin: Pin) -> tuple[CellLock, dict[str, tuple[Pin, ...]]]:
+    """The cell's lock, and the wheel's recorded dependencies if they still stand as they are.
+
+    Only what the other framework wheel requires differently is resolved again, such as a pinned cuDNN.
+    """
+    record, machine = recorded.record, replaying_machine(request)
+    locked, settings = recorded.lock.cells[record.id], record.settings
+    assert locked.framework
+    pin, new = inspect(machine, pin, needed=True)
+    old = inspect(machine, locked.framework, needed=False)[1]
+    freed = {canonicalize_name(Requirement(text).name) for text in set(new.requires) - set(old.requires)}
+    if not freed:
+        return locked.changed(framework=pin), record.dependencies
+    indexes = tuple(as_url(index, find_checkout(request.source)) for index in settings.package.indexes)
+
+    def adjusted(environment: Environment, more: tuple[Pin, ...] = ()) -> Environment:
+        kept = {p.name if p.name in freed else f"{p.name}=={p.version}" for p in (*environment.packages, *more)}
+        target = Target(settings.python, settings.arch, environment.glibc)
+        return environment.changed(packages=resolve(machine, Needs(target, tuple(sorted(kept)), new, indexes)))
+
+    suites = {name: adjusted(suite, record.dependencies.get(name, ())) for name, suite in locked.suites.items()}
+    return locked.changed(framework=pin, build=locked.build and adjusted(locked.build), suites=suites), {}

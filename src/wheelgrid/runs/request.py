@@ -1,0 +1,216 @@
+"""What a front end asks for, and the planned run that this leads to."""
+
+import threading
+import uuid
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal
+
+from wheelgrid.base.errors import ConfigError, PublishRefusedError
+from wheelgrid.base.files import sha256_of_value, write_atomically
+from wheelgrid.environment.images.pinfile import read_image_pins
+from wheelgrid.machine.cache.store import Cache, cache_root
+from wheelgrid.machine.host import Machine
+from wheelgrid.machine.network import Network
+from wheelgrid.machine.progress import Emit, Notice
+from wheelgrid.model.config.matrix import Matrix, find_matrix_file, read_matrix
+from wheelgrid.model.config.runner import Runner, read_runner
+from wheelgrid.model.event import Event, EventKind, detect_event
+from wheelgrid.model.records import Cell, Plan, Source
+from wheelgrid.model.runfolder import RunFolder
+from wheelgrid.source.changes import Changes, find_changes
+from wheelgrid.source.git import find_checkout
+from wheelgrid.source.state import Snapshot, check_head_belongs_to, take_snapshot
+from wheelgrid.steps.plan.step import make_plan, select_cells
+
+
+@dataclass(frozen=True, repr=False)
+class Request:
+    environ: Mapping[str, str]
+    emit: Emit
+    stop: threading.Event = field(default_factory=threading.Event)
+    source: Path | None = None
+    matrix: Path | None = None
+    runner: Path | None = None
+    run_dir: Path | None = None
+    merge_from: tuple[Path, ...] = ()
+    cells: tuple[str, ...] = ()
+    # The ids that nox has selected, which may include some that the event leaves out.
+    among: tuple[str, ...] = ()
+    event: EventKind | None = None
+    ref: str | None = None
+    base: str | None = None
+    lock: Path | None = None
+    runtime: Literal["docker", "host"] | None = None
+    executor: Literal["local", "ray"] = "local"
+    jobs: int | None = None
+    emulate: bool = False
+    reuse: bool = True
+
+    def path(self, given: Path | None, variable: str) -> Path | None:
+        """An option, or else the variable that stands in for it."""
+        return given or (Path(text) if (text := self.environ.get(variable)) else None)
+
+    def read_runner(self) -> Runner:
+        runner = read_runner(self.path(self.runner, "WHEELGRID_RUNNER"))
+        return runner.changed(jobs=self.jobs or runner.jobs, emulate=self.emulate or runner.emulate)
+
+    def machine(self, event: EventKind, addresses: Iterable[str] = ()) -> Machine:
+        runner = self.read_runner()
+        cache = Cache.for_event(cache_root(self.environ), event)
+        return Machine(self.environ, runner, cache, Network.of(runner, self.environ, addresses), self.emit, self.stop)
+
+    def named_folder(self) -> RunFolder | None:
+        path = self.path(self.run_dir, "WHEELGRID_RUN")
+        if path and path.exists() and not path.is_dir():
+            raise ConfigError(f"{path} is a file, so it cannot be a run folder.", "Give --run-dir a folder.")
+        return RunFolder(path.absolute()) if path else None
+
+
+@dataclass(frozen=True, repr=False)
+class Planned:
+    request: Request
+    folder: RunFolder
+    plan: Plan
+    # The cells that this call is about.
+    selected: tuple[str, ...]
+    checkout: Path
+    # What this process runs under, which for a later step may not be what the plan says.
+    event: Event
+    machine: Machine
+
+    @property
+    def cells(self) -> list[Cell]:
+        """The selected ones, in the plan's order."""
+        selected = set(self.selected)
+        return [cell for cell in self.plan.cells if cell.id in selected]
+
+
+def new_run_folder(environ: Mapping[str, str], checkout: Path) -> RunFolder:
+    name = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:6]}"
+    return RunFolder(_runs_of(environ, checkout) / name)
+
+
+def latest_run_folder(environ: Mapping[str, str], checkout: Path) -> RunFolder:
+    pointer = _runs_of(environ, checkout) / "latest"
+    if not pointer.is_file():
+        raise ConfigError(f"{checkout} has no run yet.", "Start one with `wheelgrid build`, or give --run-dir.")
+    return RunFolder(Path(pointer.read_text()))
+
+
+def has_latest_run(request: Request) -> bool:
+    return (_runs_of(request.environ, find_checkout(request.source)) / "latest").is_file()
+
+
+def mark_latest(planned: Planned) -> None:
+    write_atomically(_runs_of(planned.request.environ, planned.checkout) / "latest", str(planned.folder.path))
+
+
+def _runs_of(environ: Mapping[str, str], checkout: Path) -> Path:
+    return cache_root(environ) / "runs" / sha256_of_value(str(checkout))[:12]
+
+
+def matrix_name(matrix_file: Path, checkout: Path) -> str:
+    path = matrix_file.resolve()
+    return str(path.relative_to(checkout) if path.is_relative_to(checkout) else path)
+
+
+def is_same_source(one: Source, other: Source) -> bool:
+    return (one.commit, one.patch_sha256, one.submodules) == (other.commit, other.patch_sha256, other.submodules)
+
+
+def snapshot_for(request: Request, checkout: Path, folder: RunFolder) -> Snapshot:
+    return take_snapshot(checkout, [folder.path, cache_root(request.environ), *request.merge_from])
+
+
+def plan_run(request: Request) -> Planned:
+    """Plans a new run, or joins the one that the run folder holds if it is of the same source and matrix."""
+    event = detect_event(request.environ, request.event, request.ref)
+    checkout = find_checkout(request.source)
+    folder = request.named_folder() or new_run_folder(request.environ, checkout)
+    if request.source and request.source.resolve() != checkout:
+        request.emit(Notice(f"{request.source} is only a folder of {checkout}, where paths start.", warning=True))
+    request.read_runner()
+    folder.merge(request.merge_from)
+    given = request.path(request.matrix, "WHEELGRID_MATRIX")
+    snapshot = snapshot_for(request, checkout, folder)
+    check_head_belongs_to(event, checkout)
+    if folder.plan_file.is_file() and not given:
+        return _join(request, folder, checkout, event, snapshot, None)
+    matrix_file = find_matrix_file(checkout, given)
+    matrix = read_matrix(matrix_file)
+    if not folder.plan_file.is_file():
+        plan = _make_plan(request, checkout, event, snapshot, matrix_file, matrix)
+        folder.keep_out_of_git()
+        with folder.exclusive("plan"):
+            if not folder.plan_file.is_file():
+                if snapshot.patch:
+                    write_atomically(folder.patch_file, snapshot.patch)
+                plan.write(folder.plan_file)
+                folder.summarize(plan)
+                for note in plan.notes:
+                    request.emit(Notice(note))
+                machine = request.machine(plan.event, matrix.addresses())
+                return Planned(request, folder, plan, plan.selected, checkout, event, machine)
+    return _join(request, folder, checkout, event, snapshot, matrix)
+
+
+def continue_run(request: Request, *, reading_only: bool = False) -> Planned:
+    """For steps that need only the run folder and the commit, whatever the working tree holds by now."""
+    event = detect_event(request.environ, request.event, request.ref)
+    checkout = find_checkout(request.source)
+    folder = request.named_folder()
+    if not folder:
+        folder = (new_run_folder if request.merge_from else latest_run_folder)(request.environ, checkout)
+    folder.merge(request.merge_from)
+    if not reading_only:
+        _check_same_event(request, folder, event)
+    planned = _join(request, folder, checkout, event, None, None)
+    if request.cells:
+        return planned
+    present = {*planned.selected, *folder.read_records()}
+    return replace(planned, selected=tuple(cell.id for cell in planned.plan.cells if cell.id in present))
+
+
+def _make_plan(
+    request: Request, checkout: Path, event: Event, snapshot: Snapshot, matrix_file: Path, matrix: Matrix
+) -> Plan:
+    origin = matrix_name(matrix_file, checkout)
+    gated = "when-changed" in str(matrix.written())
+    changes = find_changes(checkout, snapshot, event, request.base) if gated else Changes(doubt="nothing is gated")
+    pins = read_image_pins(matrix_file)
+    plan = make_plan(matrix.without_passwords(), origin, event, snapshot, changes, request.cells, pins)
+    return plan.changed(selected=tuple(c for c in plan.selected if not request.among or c in request.among))
+
+
+def _check_same_event(request: Request, folder: RunFolder, event: Event) -> None:
+    """What a pull request does must never land among a push's records or in its cache."""
+    planned = folder.read_plan().event
+    if (event.ci_name or request.event) and event.kind != planned:
+        kind = PublishRefusedError if "push" in (event.kind, planned) else ConfigError
+        raise kind(f"{folder.path} holds a {planned} run, but this is a {event.kind} run.", "Use a new --run-dir.")
+
+
+def _join(
+    request: Request, folder: RunFolder, checkout: Path, event: Event, snapshot: Snapshot | None, matrix: Matrix | None
+) -> Planned:
+    plan = folder.read_plan()
+    fresh = "Use a new --run-dir; add --lock with this one's lock.json to keep its versions."
+    if snapshot and not is_same_source(plan.source, snapshot.source):
+        raise ConfigError(f"{folder.path} holds a run of another commit, or of other uncommitted changes.", fresh)
+    if matrix and matrix.without_passwords().digest() != plan.matrix_sha256:
+        raise ConfigError(f"{folder.path} holds a run of another matrix.", fresh)
+    if snapshot:
+        _check_same_event(request, folder, event)
+    ids = [cell.id for cell in plan.cells]
+    chooses = request.cells or (request.among and snapshot)
+    selected = select_cells(ids, request.cells, plan.event) if chooses else plan.selected
+    if not matrix and (checkout / plan.matrix_file).is_file():
+        # Only for the logins in its addresses, which the plan does not hold.
+        with suppress(ConfigError):
+            matrix = read_matrix(checkout / plan.matrix_file)
+    machine = request.machine(plan.event, matrix.addresses() if matrix else ())
+    return Planned(request, folder, plan, selected, checkout, event, machine)

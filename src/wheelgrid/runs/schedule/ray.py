@@ -1,0 +1,158 @@
+"""Running tasks on a Ray cluster.
+
+The driver chooses each task's node itself and Ray holds the resources: a request that is left to Ray waits for ever
+when no node can meet it.
+"""
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+
+import ray
+
+from wheelgrid.base.errors import CellError, InfrastructureError, from_os_error
+from wheelgrid.environment.context import Run
+from wheelgrid.machine.host import Machine
+from wheelgrid.machine.progress import Notice
+from wheelgrid.model.records import Cell, CellRecord
+from wheelgrid.runs.cell import before_tests, start_record, verdict_on
+from wheelgrid.runs.schedule.ray_cluster import Member, NodeError, check_version, connect, members
+from wheelgrid.runs.schedule.ray_files import Luggage
+from wheelgrid.runs.schedule.ray_link import Link
+from wheelgrid.runs.schedule.ray_placement import Node, Share, able_nodes, place
+from wheelgrid.runs.schedule.tasks import Task
+
+# A cell that itself brings nodes down must not be let loose on all of them.
+TRIES = 3
+_SECONDS_TO_STOP = 60
+
+
+class RayExecutor:
+    def __init__(self, machine: Machine) -> None:
+        connect(machine.environ)
+        self._machine = machine
+        self._links: dict[str, Link] = {}
+        self._nodes: list[Node] = []
+        self._turn = threading.RLock()
+        self._pool = ThreadPoolExecutor(1024)
+        self._held = ExitStack()
+
+    def why_not(self, cell: Cell) -> str | None:
+        """A cluster is meant to run the whole matrix, so a cell that it cannot run is an error, never a skip."""
+        return None
+
+    def open(self, run: Run, tasks: Sequence[Task], *, then_test: bool) -> None:
+        self._run, self._then_test = run, then_test
+        if not tasks:
+            return
+        self._luggage = Luggage(run, self._held.enter_context(self._machine.cache.scratch()))
+        found = self._machine.in_parallel(self._enlist, members())
+        self._nodes = [node for node in found if isinstance(node, Node)]
+        problems = [problem for problem in found if isinstance(problem, NodeError)]
+        if not self._nodes:
+            raise next(iter(problems), InfrastructureError("No node of the Ray cluster has a CPU.", "Add a node."))
+        for problem in problems:
+            self._warn(f"{problem.problem} Going on without it.")
+
+    def start(self, task: Task, ready: Sequence[Task]) -> Future[CellRecord] | None:
+        builds = sum(other.kind == "build" and other.cell.arch == task.cell.arch for other in ready)
+        try:
+            seat = self._reserve(task, builds, ())
+        except InfrastructureError as error:
+            return self._pool.submit(self._refuse, task, error)
+        return self._pool.submit(self._see_through, task, *seat) if seat else None
+
+    def close(self) -> None:
+        with self._held:
+            self._pool.shutdown()
+            keepers = [link.keeper for link in self._links.values()]
+            if closing := [keeper.close.remote() for keeper in keepers]:
+                ray.wait(closing, num_returns=len(closing), timeout=_SECONDS_TO_STOP)
+            for keeper in keepers:
+                ray.kill(keeper)
+
+    def _enlist(self, member: Member) -> Node | NodeError:
+        try:
+            check_version(self._machine, member)
+            link = self._links[member.id] = Link(self._run, member, self._luggage)
+            return Node(member.id, member.name, link.open())
+        except NodeError as error:
+            return NodeError(f"The Ray node {member.name} cannot be used: {error.problem}", error.next_step)
+
+    def _reserve(self, task: Task, builds: int, tried: Sequence[Node]) -> tuple[Node, Share] | None:
+        """None where there is no room yet. Raises where there never will be."""
+        event = self._run.plan.event
+        with self._turn:
+            able = able_nodes(self._nodes, task, event)
+            if task.kind == "build" and self._then_test:
+                able_nodes(self._nodes, Task("test", task.cell), event)
+            if seat := place([node for node in able if node not in tried] or able, task, builds):
+                seat[0].shares.append(seat[1])
+            return seat
+
+    def _see_through(self, task: Task, node: Node, share: Share) -> CellRecord:
+        tried: list[Node] = []
+        with self._run.folder.exclusive(task.cell.id):
+            record = self._first_record(task)
+            while True:
+                tried.append(node)
+                try:
+                    return self._perform(task, record, node, share)
+                except NodeError as error:
+                    problem = error.problem.partition("\n")[0]
+                    advice = error.next_step or "See Ray's logs on that node, then run again."
+                except (CellError, InfrastructureError, OSError) as error:
+                    return self._give_up(task, record, from_os_error(error) if isinstance(error, OSError) else error)
+                if len(tried) == TRIES:
+                    return self._give_up(task, record, InfrastructureError(f"After {TRIES} tries: {problem}", advice))
+                try:
+                    node, share = self._wait_for_room(task, tried)
+                except InfrastructureError as error:
+                    return self._give_up(task, record, InfrastructureError(f"{problem} {error.problem}", advice))
+                self._warn(f"{problem} Trying again on {node.name}.", task.cell.id)
+
+    def _perform(self, task: Task, record: CellRecord, node: Node, share: Share) -> CellRecord:
+        link = self._links[node.id]
+        try:
+            record = link.perform(task, record, share)
+            if task.kind == "build" and record.built:
+                node.compiled.add((task.cell.cuda, task.cell.arch))
+            return record
+        except NodeError as error:
+            if link.is_alive():
+                raise NodeError(f"On the Ray node {node.name}: {error.problem}", error.next_step) from None
+            with self._turn:
+                self._nodes = [other for other in self._nodes if other is not node]
+            raise NodeError(f"The Ray node {node.name} was lost.", "Bring it back, then run again.") from None
+        finally:
+            with self._turn:
+                node.shares.remove(share)
+
+    def _wait_for_room(self, task: Task, tried: Sequence[Node]) -> tuple[Node, Share]:
+        # Nodes often go together, and an idle one's loss would otherwise cost the cell a try.
+        alive = {member.id for member in members()}
+        with self._turn:
+            self._nodes = [node for node in self._nodes if node.id in alive]
+        while not (seat := self._reserve(task, 1, tried)):
+            self._machine.stop.wait(0.2)
+            self._machine.check_stop()
+        return seat
+
+    def _first_record(self, task: Task) -> CellRecord:
+        run = self._run
+        built = run.folder.read_record(task.cell.id) if task.kind == "test" else None
+        return built or start_record(run.folder, run.plan, task.cell, runtime=run.runtime.name)
+
+    def _refuse(self, task: Task, error: InfrastructureError) -> CellRecord:
+        with self._run.folder.exclusive(task.cell.id):
+            return self._give_up(task, self._first_record(task), error)
+
+    def _give_up(self, task: Task, record: CellRecord, error: CellError | InfrastructureError) -> CellRecord:
+        """A wheel that was built stays, for a later `wheelgrid test`."""
+        record = before_tests(record).changed(step=task.kind, log=None, **verdict_on(error, self._machine))
+        self._run.folder.write_record(record)
+        return record
+
+    def _warn(self, text: str, cell_id: str | None = None) -> None:
+        self._machine.emit(Notice(self._machine.redact(text), cell_id, warning=True))

@@ -1,0 +1,64 @@
+"""The driver's files that a node needs, since it shares no file system with it."""
+
+import tarfile
+import threading
+from pathlib import Path
+
+from wheelgrid.base.files import remove_tree
+from wheelgrid.environment.context import Run
+from wheelgrid.machine.network import as_url, local_path
+from wheelgrid.model.records import CellRecord, Pin
+from wheelgrid.runs.schedule.ray_node import CHECKOUT, RUN
+from wheelgrid.runs.schedule.tasks import Task
+from wheelgrid.source.copy import copy_source
+
+
+class Luggage:
+    def __init__(self, run: Run, scratch: Path) -> None:
+        self._run, self._scratch = run, scratch
+        self._turn = threading.Lock()
+        self._packed = False
+
+    def archive(self) -> Path:
+        """The plan, lock, patch and source, laid out as in a node's workspace. Packed once."""
+        path = self._scratch / "run.tar"
+        with self._turn:
+            if not self._packed:
+                self._pack(path)
+                self._packed = True
+        return path
+
+    def _pack(self, path: Path) -> None:
+        run, copy = self._run, self._scratch / CHECKOUT
+        folder, source = run.folder, run.plan.source
+        try:
+            # A copy's git data holds none of the checkout's settings, and so none of its tokens.
+            copy_source(run.checkout, source.changed(patch_sha256=None), folder.patch_file, copy)
+            with tarfile.open(path, "w", dereference=True) as archive:
+                for file in filter(Path.is_file, (folder.plan_file, folder.lock_file, folder.patch_file)):
+                    archive.add(file, f"{RUN}/{file.name}")
+                for repository in (".", *source.submodules):
+                    archive.add(copy / repository / ".git", str(Path(CHECKOUT, repository, ".git")))
+                for index in self._indexes_in_checkout():
+                    archive.add(index, str(CHECKOUT / index.relative_to(run.checkout)))
+        finally:
+            remove_tree(copy)
+
+    def _indexes_in_checkout(self) -> list[Path]:
+        """The built wheel's own requirements are resolved on the node, and may lie in these folders."""
+        run = self._run
+        addresses = {address for cell in run.plan.cells for address in cell.settings.package.indexes}
+        paths = filter(None, (local_path(as_url(address, run.checkout)) for address in addresses))
+        return sorted(path for path in paths if run.checkout in path.parents and path.exists())
+
+    def local_wheels(self, task: Task, record: CellRecord) -> list[Pin]:
+        """Those of the task's wheels whose address is a file."""
+        locked = self._run.lock.cells[task.cell.id]
+        environments = [*locked.suites.values(), *filter(None, [locked.build] if task.kind == "build" else [])]
+        groups = [
+            filter(None, [locked.framework]),
+            *(environment.packages for environment in environments),
+            *record.dependencies.values(),
+            *self._run.options.dependencies.values(),
+        ]
+        return list({pin.sha256: pin for pins in groups for pin in pins if pin.sha256 and local_path(pin.url)}.values())

@@ -1,0 +1,139 @@
+"""The driver's link to one Ray node: sending it files, running a task there, and bringing the cell back."""
+
+import threading
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import ray
+
+from wheelgrid.base.errors import CellError, InfrastructureError
+from wheelgrid.environment.context import Run
+from wheelgrid.model.records import CellRecord, Pin
+from wheelgrid.model.runfolder import RECORD, RunFolder
+from wheelgrid.packages.download import download_dependency
+from wheelgrid.runs.schedule.ray_cluster import ANSWER_SECONDS, Member, NodeError, answer, wait_for
+from wheelgrid.runs.schedule.ray_files import Luggage
+from wheelgrid.runs.schedule.ray_node import CHECKOUT, CHUNK_BYTES, INBOX, RUN, Keeper, Terms, digests_in, perform
+from wheelgrid.runs.schedule.ray_placement import Capacity, Share
+from wheelgrid.runs.schedule.tasks import Task
+
+_perform: Any = ray.remote(perform)
+_Keeper: Any = ray.remote(Keeper)
+# A dying worker would kill its job outright, before the job could end the processes that it has started itself.
+_SPARE_THE_JOB = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "0"}}
+
+
+class Link:
+    def __init__(self, run: Run, member: Member, luggage: Luggage) -> None:
+        self._run, self._member, self._luggage = run, member, luggage
+        self._terms = Terms(run.plan.event, run.runtime.name, run.options, run.checkout, run.machine.network.logins)
+        self.keeper = _Keeper.options(num_cpus=0, scheduling_strategy=member.here).remote()
+        self._sending = threading.Lock()
+        self._has_source = False
+
+    def open(self) -> Capacity:
+        self._workspace, own = answer(self._run.machine, self.keeper.open.remote(self._terms), ANSWER_SECONDS)
+        capacity: Capacity = own
+        offered = self._member.resources
+        return replace(
+            capacity,
+            cores=min(capacity.cores, int(offered["CPU"])),
+            memory=min(capacity.memory, int(offered.get("memory", 0))),
+            gpus=min(capacity.gpus, int(offered.get("GPU", 0))),
+        )
+
+    def is_alive(self) -> bool:
+        """Asked after a task has died. A node that is going down may answer for a moment longer than its task."""
+        self._run.machine.stop.wait(2)
+        try:
+            answer(self._run.machine, self.keeper.ping.remote(), ANSWER_SECONDS)
+        except NodeError:
+            return False
+        return True
+
+    def perform(self, task: Task, record: CellRecord, share: Share) -> CellRecord:
+        """The driver's folder of the cell changes only once the whole result is back."""
+        folder, remote = self._run.folder.cell_folder(record.id), RunFolder(Path(RUN)).cell_folder(record.id)
+        self._supply(self._luggage.local_wheels(task, record))
+        mine = digests_in(folder)
+        if task.kind == "test":
+            theirs = self._ask("digests", str(remote))
+            for name in (name for name in mine if mine[name] != theirs.get(name)):
+                self._send(folder / name, remote / name)
+        if task.wheel:
+            self._send(task.wheel, given := Path(INBOX, record.id, task.wheel.name))
+            task = replace(task, wheel=self._workspace / given)
+        self._attend(task, share)
+        theirs = self._ask("digests", str(remote))
+        # The record comes last, so that it never tells of a file that is not there yet.
+        changed = [name for name in theirs if name != RECORD and theirs[name] != mine.get(name)]
+        with TemporaryDirectory(prefix=".", dir=folder) as arrivals:
+            for name in (*changed, RECORD):
+                self._receive(remote / name, Path(arrivals, Path(name).name))
+            record = self._with_own_paths(CellRecord.read(Path(arrivals, RECORD)))
+            for name in (Path(name).name for name in changed):
+                Path(arrivals, name).replace(folder / name)
+        self._run.folder.write_record(record)
+        return record
+
+    def _supply(self, pins: list[Pin]) -> None:
+        with self._sending:
+            if not self._has_source:
+                self._send(self._luggage.archive(), name := Path(INBOX, "run.tar"))
+                self._ask("unpack", str(name))
+                self._has_source = True
+            for pin in self._ask("lacking", pins):
+                try:
+                    wheel = download_dependency(self._run.machine, pin)
+                except (CellError, InfrastructureError):
+                    continue  # The node may have it at that address. If not, the step that needs it says so.
+                self._send(wheel, name := Path(INBOX, pin.filename))
+                self._ask("keep", str(name), pin)
+
+    def _attend(self, task: Task, share: Share) -> None:
+        machine, started = self._run.machine, False
+        stream = _perform.options(
+            num_cpus=share.cores,
+            num_gpus=share.gpus,
+            memory=share.memory or None,
+            max_retries=0,
+            scheduling_strategy=self._member.here,
+            runtime_env=_SPARE_THE_JOB if self._terms.runtime == "host" else None,
+            name=f"{task.kind} {task.cell.id}",
+        ).remote(self._workspace, self._terms, task, share.cores)
+        try:
+            while True:
+                wait_for(machine, stream)
+                if (batch := next(stream, None)) is None:
+                    return
+                started = True
+                for event in answer(machine, batch):
+                    machine.emit(event)
+        finally:
+            # One that has started is stopped by its keeper, which also waits for it.
+            if not started:
+                ray.cancel(stream)
+
+    def _with_own_paths(self, record: CellRecord) -> CellRecord:
+        """A dependency that was found in the node's copy of the checkout lies in the driver's too."""
+        theirs, mine = (f"{path.as_uri()}/" for path in (self._workspace / CHECKOUT, self._run.checkout))
+        dependencies = {
+            suite: tuple(pin.changed(url=pin.url.replace(theirs, mine)) for pin in pins)
+            for suite, pins in record.dependencies.items()
+        }
+        return record.changed(dependencies=dependencies)
+
+    def _send(self, path: Path, name: Path) -> None:
+        with path.open("rb") as file:
+            for offset in range(0, path.stat().st_size or 1, CHUNK_BYTES):
+                self._ask("write", str(name), offset, file.read(CHUNK_BYTES))
+
+    def _receive(self, name: Path, path: Path) -> None:
+        with path.open("wb") as file:
+            while file.write(self._ask("read", str(name), file.tell())) == CHUNK_BYTES:
+                pass
+
+    def _ask(self, method: str, *arguments: object) -> Any:
+        return answer(self._run.machine, getattr(self.keeper, method).remote(*arguments))

@@ -1,0 +1,160 @@
+"""What runs on a Ray node: a keeper of the run's files, and the tasks that work on them."""
+
+import fcntl
+import os
+import tarfile
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from queue import SimpleQueue
+
+import ray
+
+from wheelgrid.base.files import sha256_of_file
+from wheelgrid.environment.context import Options, Run
+from wheelgrid.environment.runtime.docker import DockerRuntime
+from wheelgrid.environment.runtime.engine import PLATFORMS
+from wheelgrid.environment.runtime.host import HostRuntime
+from wheelgrid.environment.runtime.job import Runtime, RuntimeName
+from wheelgrid.machine.cache.downloads import fetch
+from wheelgrid.machine.gpus import usable_gpus
+from wheelgrid.machine.host import Machine, host_arch
+from wheelgrid.machine.progress import Emit, Progress, Transfer
+from wheelgrid.model.event import EventKind
+from wheelgrid.model.records import Cell, Pin
+from wheelgrid.model.runfolder import RunFolder
+from wheelgrid.runs.request import Request
+from wheelgrid.runs.schedule.ray_placement import Capacity
+from wheelgrid.runs.schedule.tasks import Task
+
+# Files travel in pieces, so that a wheel of several GB passes through a small object store.
+CHUNK_BYTES = 8 << 20
+# Within a node's workspace.
+RUN, CHECKOUT, INBOX = "run", "checkout", "inbox"
+_STOP, _BUSY = "stop", "busy"
+
+
+@dataclass(frozen=True, repr=False)
+class Terms:
+    """All that a node learns of the driver, files aside."""
+
+    event: EventKind
+    runtime: RuntimeName
+    options: Options
+    checkout: Path
+    logins: Mapping[str, str]
+
+    def machine(self, environ: Mapping[str, str], emit: Emit = lambda _: None) -> Machine:
+        machine = Request(environ, emit).machine(self.event)
+        return replace(machine, network=replace(machine.network, logins={**self.logins, **machine.network.logins}))
+
+    def runtime_on(self, machine: Machine) -> Runtime:
+        return HostRuntime(machine) if self.runtime == "host" else DockerRuntime(machine)
+
+
+@dataclass(frozen=True, repr=False)
+class _NodeRun(Run):
+    driver_checkout: Path = field(kw_only=True)
+
+    def fact_about(self, cell: Cell, kind: str) -> str:
+        """The node's copy of the source has a new path in every run."""
+        return Run.fact_about(replace(self, checkout=self.driver_checkout), cell, kind)
+
+
+def digests_in(folder: Path) -> dict[str, str]:
+    files = (path for path in folder.glob("[!.]*") if path.is_file() and not path.is_symlink())
+    return {path.name: sha256_of_file(path) for path in files}
+
+
+class Keeper:
+    """One actor for each node and run. It reserves nothing, and its paths are relative to its workspace."""
+
+    def open(self, terms: Terms) -> tuple[Path, Capacity]:
+        # Ray may hide the GPUs from an actor that has asked for none.
+        environ = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+        machine = self._machine = terms.machine(environ)
+        runtime = terms.runtime_on(machine)
+        runtime.check()
+        self._held = ExitStack()
+        self._workspace = self._held.enter_context(machine.cache.scratch())
+        (self._workspace / _BUSY).touch()
+        emulated = tuple(arch for arch in PLATFORMS if arch != host_arch() and not runtime.why_not(arch))
+        gpus = len(usable_gpus(machine))
+        capacity = Capacity(host_arch(), machine.cores, machine.memory, machine.runner.memory_per_job, gpus, emulated)
+        return self._workspace, capacity
+
+    def ping(self) -> None:
+        pass
+
+    def write(self, name: str, offset: int, data: bytes) -> None:
+        path = self._workspace / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as file:
+            file.truncate(offset)
+            file.write(data)
+
+    def read(self, name: str, offset: int) -> bytes:
+        with (self._workspace / name).open("rb") as file:
+            file.seek(offset)
+            return file.read(CHUNK_BYTES)
+
+    def digests(self, folder: str) -> dict[str, str]:
+        return digests_in(self._workspace / folder)
+
+    def unpack(self, name: str) -> None:
+        with tarfile.open(self._workspace / name) as archive:
+            archive.extractall(self._workspace, filter="data")
+        (self._workspace / name).unlink()
+
+    def lacking(self, pins: Sequence[Pin]) -> list[Pin]:
+        return [pin for pin in pins if not self._machine.cache.find("downloads", pin.sha256 or "")]
+
+    def keep(self, name: str, pin: Pin) -> None:
+        """Into the cache, where a step looks before it tries the pin's address."""
+        fetch(self._machine, (self._workspace / name).as_uri(), pin.filename, pin.sha256 or "")
+        (self._workspace / name).unlink()
+
+    def close(self) -> None:
+        """Stops the node's tasks, and returns once they have ended."""
+        (self._workspace / _STOP).touch()
+        with (self._workspace / _BUSY).open("r+") as busy:
+            fcntl.flock(busy, fcntl.LOCK_EX)
+            self._held.close()
+
+
+def perform(workspace: Path, terms: Terms, task: Task, jobs: int) -> Iterator[list[Progress]]:
+    """Yields the task's events as they come, and leaves its result in the cell's folder."""
+    events: SimpleQueue[Progress] = SimpleQueue()
+    environ = {**os.environ, "CUDA_VISIBLE_DEVICES": ",".join(map(str, ray.get_gpu_ids()))}
+    machine, folder = terms.machine(environ, events.put), RunFolder(workspace / RUN)
+    with (workspace / _BUSY).open() as busy, ThreadPoolExecutor(1) as pool:
+        fcntl.flock(busy, fcntl.LOCK_SH)
+        run = _NodeRun(
+            folder,
+            folder.read_plan(),
+            folder.read_lock(),
+            workspace / CHECKOUT,
+            machine,
+            terms.runtime_on(machine),
+            terms.options,
+            driver_checkout=terms.checkout,
+        )
+        try:
+            work = pool.submit(task.perform, run, jobs)
+            yield []
+            ended = False
+            while not ended and not (workspace / _STOP).exists():
+                ended = bool(wait([work], timeout=0.2).done)
+                if batch := _drain(events):
+                    yield batch
+        finally:
+            machine.stop.set()
+        work.result()
+
+
+def _drain(events: SimpleQueue[Progress]) -> list[Progress]:
+    """Of a transfer's many events, only the latest is worth sending."""
+    batch = [events.get() for _ in range(events.qsize())]
+    return list({event.name if isinstance(event, Transfer) else n: event for n, event in enumerate(batch)}.values())

@@ -1,0 +1,107 @@
+"""Which node of a cluster gets a task, and how much of that node."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from wheelgrid.base.errors import InfrastructureError
+from wheelgrid.base.words import counted
+from wheelgrid.model.config.settings import Suite
+from wheelgrid.model.event import EventKind
+from wheelgrid.model.records import Cell
+from wheelgrid.runs.schedule.tasks import Task
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a node offers, within both Ray's resources and its own runner file."""
+
+    arch: str
+    cores: int
+    memory: int
+    memory_per_job: int
+    gpus: int = 0
+    emulated: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Share:
+    cores: int
+    memory: int = 0
+    gpus: int = 0
+
+
+@dataclass(eq=False)
+class Node:
+    id: str
+    name: str
+    capacity: Capacity
+    shares: list[Share] = field(default_factory=list)
+    # The (cuda, arch) pairs whose objects this run has left in its cache.
+    compiled: set[tuple[str, str]] = field(default_factory=set)
+
+    @property
+    def free(self) -> Share:
+        return Share(
+            self.capacity.cores - sum(share.cores for share in self.shares),
+            self.capacity.memory - sum(share.memory for share in self.shares),
+            self.capacity.gpus - sum(share.gpus for share in self.shares),
+        )
+
+
+def able_nodes(nodes: Sequence[Node], task: Task, event: EventKind) -> list[Node]:
+    """Those that can do most of the task, busy or not. Raises where there is none."""
+    arch = task.cell.arch
+    able = [n for n in nodes if n.capacity.arch == arch] or [n for n in nodes if arch in n.capacity.emulated]
+    if not able:
+        raise InfrastructureError(f"No Ray node can run {arch} cells.", "Add one, or select other cells with --cell.")
+    if task.kind == "build":
+        return able
+    most = max(node.capacity.gpus for node in able)
+    for name, suite in _suites(task.cell).items():
+        if suite.gpus > most and (not suite.optional or event == "push"):
+            raise InfrastructureError(
+                f"The suite {name} needs {counted(suite.gpus, 'GPU')}, "
+                f"and no {arch} Ray node has {f'more than {most}' if most else 'any'}.",
+                "Add a node that has, or leave the tests out with --no-test.",
+            )
+    return [node for node in able if node.capacity.gpus >= _least_gpus(task.cell, most)]
+
+
+def place(able: Sequence[Node], task: Task, builds: int) -> tuple[Node, Share] | None:
+    """None where all are busy. `builds` is how many builds want these nodes now, this one too."""
+    if task.kind == "test":
+        offers = [(node, share) for node in able if (share := _test_share(node, task.cell))]
+        # Nodes with GPUs are kept for the tests that need them.
+        return min(offers, key=lambda o: (o[0].capacity.gpus - o[1].gpus, -o[0].free.cores), default=None)
+    roomy = [node for node in able if _compile_slots(node)]
+    if not roomy:
+        return None
+    kind = task.cell.cuda, task.cell.arch
+    node = max(roomy, key=lambda node: (kind in node.compiled, _compile_slots(node), -node.capacity.gpus))
+    jobs = min(_compile_slots(node), max(1, sum(map(_compile_slots, roomy)) // builds))
+    return node, Share(jobs, min(jobs * node.capacity.memory_per_job, node.capacity.memory))
+
+
+def _compile_slots(node: Node) -> int:
+    """A node with less memory than one compiler may need still takes one build at a time."""
+    free, capacity = node.free, node.capacity
+    return min(free.cores, max(free.memory // capacity.memory_per_job, int(free.memory == capacity.memory)))
+
+
+def _test_share(node: Node, cell: Cell) -> Share | None:
+    free = node.free
+    if not free.cores or free.gpus < _least_gpus(cell, node.capacity.gpus):
+        return None
+    suites = [suite for suite in _suites(cell).values() if suite.gpus <= node.capacity.gpus]
+    cores = max((suite.workers for suite in suites), default=1)
+    gpus = max((suite.gpus * min(suite.workers, free.gpus // suite.gpus) for suite in suites if suite.gpus), default=0)
+    return Share(min(cores, free.cores), gpus=gpus)
+
+
+def _least_gpus(cell: Cell, limit: int) -> int:
+    """What it takes to run every suite that `limit` GPUs allow."""
+    return max((suite.gpus for suite in _suites(cell).values() if suite.gpus <= limit), default=0)
+
+
+def _suites(cell: Cell) -> dict[str, Suite]:
+    return {name: suite for name, suite in cell.settings.test.suites.items() if name not in cell.suites_left_out}

@@ -1,0 +1,71 @@
+"""The one scheduler: longest first, and a cell's tests after its build."""
+
+from collections.abc import Hashable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+
+from wheelgrid.environment.context import Run
+from wheelgrid.machine.progress import CellFinished
+from wheelgrid.model.records import Cell, CellRecord
+from wheelgrid.runs.schedule.tasks import Executor, Task
+
+
+def schedule(run: Run, executor: Executor, tasks: Sequence[Task], *, then_test: bool) -> dict[str, CellRecord]:
+    """`tasks` holds each cell's first task. One cell's failure stops no other."""
+    waiting = sorted(tasks, key=lambda task: -_last_seconds(run, task.cell))
+    running: dict[Future[CellRecord], Task] = {}
+    warmed: set[Hashable] = set()
+    finished = {}
+    try:
+        executor.open(run, waiting, then_test=then_test)
+        while waiting or running:
+            run.machine.check_stop()
+            ready = _ready(waiting, list(running.values()), warmed if run.options.reuse else None)
+            for task in list(ready):
+                if future := executor.start(task, ready):
+                    running[future] = task
+                    waiting.remove(task)
+                    ready.remove(task)
+            for future in wait(running, timeout=0.5, return_when=FIRST_COMPLETED).done:
+                task, record = running.pop(future), future.result()
+                warmed.add(_objects_of(task.cell))
+                if task.kind == "build" and then_test and record.built:
+                    waiting.append(Task("test", task.cell))
+                    continue
+                finished[record.id] = record
+                if record.wheel and not record.wheel.reused:
+                    run.machine.cache.remember(run.fact_about(task.cell, "seconds"), record.seconds)
+                run.machine.emit(CellFinished(record))
+    except BaseException:
+        run.machine.stop.set()
+        raise
+    finally:
+        executor.close()
+        run.folder.summarize(run.plan)
+    return finished
+
+
+def _objects_of(cell: Cell) -> Hashable:
+    """Cells that agree in this mostly compile the same objects."""
+    return cell.cuda, cell.arch
+
+
+def _ready(waiting: Sequence[Task], running: Sequence[Task], warmed: set[Hashable] | None) -> list[Task]:
+    """The first build of a kind goes alone, with more cores; its followers would only wait for its objects."""
+    if warmed is None:
+        return list(waiting)
+    led = {_objects_of(task.cell) for task in running if task.kind == "build"}
+    leaders, others = [], []
+    for task in waiting:
+        kind = _objects_of(task.cell)
+        if task.kind == "test" or task.wheel or kind in warmed:
+            others.append(task)
+        elif kind not in led:
+            led.add(kind)
+            leaders.append(task)
+    return leaders + others
+
+
+def _last_seconds(run: Run, cell: Cell) -> float:
+    """A cell that never ran here may be the longest."""
+    seconds = run.machine.cache.recall(run.fact_about(cell, "seconds"))
+    return seconds if isinstance(seconds, float) else float("inf")

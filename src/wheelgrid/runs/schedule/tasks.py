@@ -1,0 +1,44 @@
+"""The Executor seam: the units of work, and what runs them."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+from wheelgrid.environment.context import Run
+from wheelgrid.model.records import Cell, CellRecord
+from wheelgrid.runs.cell import build_cell, test_cell
+
+
+@dataclass(frozen=True)
+class Task:
+    kind: Literal["build", "test"]
+    cell: Cell
+    # For a build: a wheel from elsewhere, to audit in place of building one.
+    wheel: Path | None = None
+
+    def perform(self, run: Run, jobs: int) -> CellRecord:
+        with run.folder.exclusive(self.cell.id):
+            if self.kind == "build":
+                return build_cell(run, self.cell, jobs, self.wheel)
+            record = run.folder.read_record(self.cell.id)
+            assert record
+            return test_cell(run, self.cell, record)
+
+
+class Executor(Protocol):
+    def why_not(self, cell: Cell) -> str | None:
+        """Why the cell is to be skipped."""
+
+    def open(self, run: Run, tasks: Sequence[Task], *, then_test: bool) -> None:
+        """Called once, with each cell's first task. Raises where the work could never be done."""
+
+    def start(self, task: Task, ready: Sequence[Task]) -> Future[CellRecord] | None:
+        """None where there is no room yet. `ready` holds all that could start now, this task too.
+
+        When the future is done, the cell's folder in the run folder is complete.
+        """
+
+    def close(self) -> None:
+        """Returns once nothing that it started is still running."""

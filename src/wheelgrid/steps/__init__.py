@@ -1,0 +1,1 @@
+"""The steps of a run. None imports another; they meet in the run folder."""

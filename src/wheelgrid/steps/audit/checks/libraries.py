@@ -1,0 +1,57 @@
+"""Libraries that are damaged, that belong to someone else, or that remember where they were built."""
+
+from collections.abc import Iterator
+
+from wheelgrid.base.words import listing
+from wheelgrid.model.findings import Finding, finding
+from wheelgrid.steps.audit.known import DRIVER, FRAMEWORK_LIBRARIES, PLATFORM, framework_family, library_stem
+from wheelgrid.steps.audit.readers.contents import Contents
+from wheelgrid.steps.audit.readers.elf import Library
+from wheelgrid.steps.audit.readers.exports import Provider, library_names
+
+# Search paths that mean the same on a user's machine as on the builder.
+_PORTABLE_PATHS = ("$ORIGIN", "${ORIGIN}", "/lib", "/usr/lib", "/usr/local/lib", "/usr/local/cuda")
+_SAMPLED_SYMBOLS = 200
+
+
+def check_libraries(wheel: Contents, framework: Provider | None) -> Iterator[Finding]:
+    for member, problem in wheel.malformed.items():
+        yield finding("library-malformed", f"{member} cannot be read: {problem}.", member)
+    for member, library in wheel.libraries.items():
+        stems = {library_stem(name) for name in library_names(member, library)}
+        if stems & DRIVER:
+            message = f"{member} is part of the NVIDIA driver, and must come from the user's machine."
+            yield finding("bundled-driver", message, member)
+        elif (owner := _owner(stems, library, framework)) and not _is(wheel.name, owner):
+            message = f"{member} is a copy of a library of {owner}; a process would load both."
+            yield finding("bundled-framework", message, member)
+        if paths := [path for path in library.search_paths if not path.startswith(_PORTABLE_PATHS)]:
+            yield finding("build-rpath", f"{member} searches the builder's folders: {listing(paths)}.", member)
+    declared = [wheel.name, *(requirement.name for requirement in wheel.requirements)]
+    for name in [framework.name] if framework else _linked_frameworks(wheel):
+        if not any(_is(distribution, name) for distribution in declared):
+            message = f"The wheel is built against {name}, but its metadata does not require it."
+            yield finding("framework-undeclared", message)
+
+
+def _is(distribution: str, framework: str) -> bool:
+    return framework_family(distribution) == framework_family(framework)
+
+
+def _linked_frameworks(wheel: Contents) -> list[str]:
+    stems = {library_stem(name) for library in wheel.libraries.values() for name in library.needed}
+    return sorted({FRAMEWORK_LIBRARIES[stem] for stem in stems & FRAMEWORK_LIBRARIES.keys()})
+
+
+def _owner(stems: set[str], library: Library, framework: Provider | None) -> str | None:
+    """The framework that this library was copied from, if any."""
+    if known := stems & FRAMEWORK_LIBRARIES.keys():
+        return FRAMEWORK_LIBRARIES[min(known)]
+    # A framework carries copies of other projects' runtimes too, and a wheel may have its own.
+    if not framework or stems & PLATFORM or not stems & set(map(library_stem, framework.exports.libraries)):
+        return None
+    # A shared name such as libcommon or _C proves nothing, so the symbols must agree as well.
+    sample = sorted(symbol for symbol in library.exports if not symbol.startswith("PyInit_"))
+    sample = sample[:: len(sample) // _SAMPLED_SYMBOLS + 1]
+    shared = sum(symbol in framework.exports for symbol in sample)
+    return framework.name if shared > 0.9 * len(sample) else None

@@ -1,0 +1,135 @@
+"""The wheel's tags against its cell, and its libraries against its tags."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from packaging.tags import compatible_tags, cpython_tags
+
+from wheelgrid.base.words import listing
+from wheelgrid.model.axes import python_tag
+from wheelgrid.model.findings import Finding, finding
+from wheelgrid.steps.audit.expectation import Expectation
+from wheelgrid.steps.audit.known import is_python_symbol
+from wheelgrid.steps.audit.readers.contents import Contents
+
+_PLATFORM = re.compile(r"(linux|manylinux(?:1|2010|2014)|(?:many|musl)linux_([0-9]{1,3})_([0-9]{1,3}))_(.+)")
+_OLD_MANYLINUX = {"manylinux1": (2, 5), "manylinux2010": (2, 12), "manylinux2014": (2, 17)}
+_MODULE = re.compile(r"(.+?)(?:\.cpython-(3[0-9]+t?)[dm]*-[^./]+|\.abi3)?\.so")
+
+
+def check_tags(wheel: Contents, expectation: Expectation) -> Iterator[Finding]:
+    yield from _check_platform(wheel, expectation.arch)
+    yield from _check_glibc(wheel)
+    if expectation.python:
+        yield from _check_installs_on(wheel, expectation.python)
+    yield from _check_modules(wheel, expectation.python)
+    yield from _check_stable_abi(wheel)
+
+
+def _platforms(wheel: Contents) -> list[str]:
+    return sorted({tag.platform for tag in wheel.tags})
+
+
+def _check_platform(wheel: Contents, arch: str | None) -> Iterator[Finding]:
+    platforms = _platforms(wheel)
+    tagged = sorted({match[4] for match in map(_PLATFORM.fullmatch, platforms) if match})
+    if "any" in platforms:
+        if wheel.libraries:
+            message = f"The wheel is tagged for any platform, but holds native code: {listing(wheel.libraries)}."
+            yield finding("platform-tag", message)
+    elif not tagged or (arch and tagged != [arch]):
+        wanted = f"Linux on {arch}" if arch else "Linux"
+        yield finding("platform-tag", f"The wheel is tagged {listing(platforms)}, which is not {wanted}.")
+    machines = [arch] if arch else tagged
+    for member, library in wheel.libraries.items():
+        if machines and library.machine not in machines:
+            message = f"{member} is built for {library.machine}, but the wheel is for {listing(machines)}."
+            yield finding("machine", message, member)
+
+
+def _check_glibc(wheel: Contents) -> Iterator[Finding]:
+    claims = {
+        _OLD_MANYLINUX.get(match[1]) or (int(match[2]), int(match[3])): match[0]
+        for match in map(_PLATFORM.fullmatch, _platforms(wheel))
+        if match and match[1].startswith("manylinux")
+    }
+    if not claims:
+        return
+    for member, library in wheel.libraries.items():
+        needs = {
+            (int(match[1]), int(match[2])): version
+            for version in library.versions
+            if not version.optional and (match := re.match(r"GLIBC_([0-9]{1,3})\.([0-9]{1,3})", version.name))
+        }
+        if needs and (newest := max(needs)) > (oldest := min(claims)):
+            users = sorted(symbol for symbol, version in library.imports.items() if version == needs[newest])
+            reason = f" for {listing(users, 3)}" if users else ""
+            yield finding(
+                "glibc",
+                f"{member} needs glibc {newest[0]}.{newest[1]}{reason}, "
+                f"but the tag {claims[oldest]} promises to run on {oldest[0]}.{oldest[1]}.",
+                member,
+            )
+
+
+def _check_installs_on(wheel: Contents, python: str) -> Iterator[Finding]:
+    version, interpreter = tuple(map(int, python.split("."))), python_tag(python)
+    accepted = {
+        *cpython_tags(version, [interpreter], _platforms(wheel)),
+        *compatible_tags(version, interpreter, _platforms(wheel)),
+    }
+    if not accepted & wheel.tags:
+        yield finding("python-tag", f"The wheel is tagged {_claim(wheel)}, which Python {python} cannot install.")
+
+
+def _claim(wheel: Contents) -> str:
+    return listing(sorted({f"{tag.interpreter}-{tag.abi}" for tag in wheel.tags}))
+
+
+def _exact_abis(wheel: Contents) -> set[str]:
+    """The CPythons that the wheel is tied to: none for an abi3 or py3 wheel."""
+    return {
+        tag.interpreter if tag.abi == "none" else tag.abi.rstrip("dm")
+        for tag in wheel.tags
+        if tag.interpreter.startswith("cp") and not tag.abi.startswith("abi3")
+    }
+
+
+def _check_stable_abi(wheel: Contents) -> Iterator[Finding]:
+    if _exact_abis(wheel):
+        return
+    for member, library in wheel.libraries.items():
+        match = _MODULE.fullmatch(member)
+        if not match or match[2] or f"PyInit_{match[1].rpartition('/')[2]}" not in library.exports:
+            continue
+        if unstable := sorted(set(filter(is_python_symbol, library.imports)) - _stable_symbols()):
+            yield finding(
+                "stable-abi",
+                f"{member} uses {listing(unstable)} from outside Python's stable ABI, "
+                f"but the wheel is tagged {_claim(wheel)}.",
+                member,
+            )
+
+
+def _stable_symbols() -> set[str]:
+    import abi3info  # type: ignore[import-untyped]
+
+    return {symbol.name for symbol in (*abi3info.FUNCTIONS, *abi3info.DATAS)}
+
+
+def _check_modules(wheel: Contents, python: str | None) -> Iterator[Finding]:
+    # For each module, its files by the ABI in their names; None loads on any Python.
+    modules: dict[str, dict[str | None, str]] = defaultdict(dict)
+    for member in wheel.libraries:
+        if match := _MODULE.fullmatch(member):
+            modules[match[1]][f"cp{match[2]}" if match[2] else None] = member
+    exact = _exact_abis(wheel)
+    required = exact or ({python_tag(python)} if python else set())
+    for files in modules.values():
+        # A wheel for many Pythons may carry a file for each; a single one cannot serve them all.
+        if None not in files and (required - files.keys() or (not exact and len(files) == 1)):
+            member = next(iter(files.values()))
+            built = listing(sorted(map(str, files)))
+            message = f"{member} loads only on {built}, but the wheel is tagged {_claim(wheel)}."
+            yield finding("python-tag", message, member)

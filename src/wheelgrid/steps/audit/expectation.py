@@ -1,0 +1,23 @@
+"""What a wheel is audited against."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """Every field is optional: with none, a wheel is judged by its own claims."""
+
+    gpu_archs: tuple[str, ...] = ()
+    cuda: str | None = None
+    python: str | None = None
+    arch: str | None = None
+    framework: Path | None = None
+    dependencies: tuple[Path, ...] = ()
+    # The folder that the framework is installed in, if there is one: inflating it again takes seconds.
+    framework_site: Path | None = None
+    # For a glob, the fewer architectures that the matching libraries serve.
+    library_archs: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # Each is "code" or "code:glob".
+    waive: tuple[str, ...] = ()

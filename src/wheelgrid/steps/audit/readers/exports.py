@@ -1,0 +1,166 @@
+"""The libraries and symbols that the framework, a dependency or this machine offers."""
+
+import json
+import re
+import sysconfig
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock
+from packaging.utils import canonicalize_name
+
+from wheelgrid.base.errors import ConfigError, InfrastructureError
+from wheelgrid.base.files import replacing, sha256_of_value
+from wheelgrid.steps.audit.known import SYSTEM
+from wheelgrid.steps.audit.readers import elf
+from wheelgrid.steps.audit.readers.archive import chunks, map_members, open_wheel, unpacked
+from wheelgrid.steps.audit.readers.binary import MalformedError, Window
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Exports:
+    # For each library, by file name and by soname, the libraries that it links.
+    libraries: dict[str, list[str]]
+    # Sorted names, each ending in a zero byte. They are searched in place: a framework has
+    # hundreds of thousands, and making a set of them would take longer than the rest of an audit.
+    table: bytes
+
+    @classmethod
+    def of(cls, libraries: Iterable[tuple[str, elf.Library]]) -> Self:
+        links: dict[str, list[str]] = {}
+        symbols: set[str] = set()
+        for member, library in libraries:
+            links |= {name: list(library.needed) for name in library_names(member, library)}
+            symbols |= library.exports
+        return cls(links, "\0".join([*sorted(symbols), ""]).encode("latin-1"))
+
+    def __contains__(self, symbol: str) -> bool:
+        return next(self.starting_with(symbol), None) == symbol
+
+    def starting_with(self, prefix: str) -> Iterator[str]:
+        table, wanted = self.table, prefix.encode("latin-1")
+        low, high = 0, len(table)
+        while low < high:
+            start = table.rfind(b"\0", 0, (low + high) // 2) + 1
+            end = table.index(b"\0", start)
+            low, high = (end + 1, high) if table[start:end] < wanted else (low, start)
+        while low < len(table) and table.startswith(wanted, low):
+            end = table.index(b"\0", low)
+            yield table[low:end].decode("latin-1")
+            low = end + 1
+
+
+def library_names(member: str, library: elf.Library) -> set[str]:
+    """The names by which another library can link this one."""
+    file_name = member.rpartition("/")[2]
+    return {file_name, library.soname or file_name}
+
+
+class Provider:
+    """A framework's or a dependency's wheel, read only once something is asked of it."""
+
+    def __init__(self, path: Path, cache: Path | None, site: Path | None = None) -> None:
+        self.name: str = canonicalize_name(path.name.partition("-")[0])
+        self._path = path
+        self._cache = cache
+        self._site = site
+
+    @cached_property
+    def exports(self) -> Exports:
+        if self._cache is None:
+            return _read_exports(self._path, self._site)
+        try:
+            status = self._path.stat()
+        except OSError as error:
+            raise ConfigError(f"Cannot read {self._path}: {error.strerror}.", "Check the path.") from error
+        key = sha256_of_value([_FORMAT, str(self._path.resolve()), status.st_size, status.st_mtime_ns])
+        entry = self._cache / f"{key}.exports"
+        if exports := _load(entry):
+            return exports
+        try:
+            self._cache.mkdir(parents=True, exist_ok=True)
+            with FileLock(entry.with_suffix(".lock")):
+                return _load(entry) or _store(entry, _read_exports(self._path, self._site))
+        except OSError as error:
+            raise InfrastructureError(
+                f"Cannot write to the cache {self._cache}: {error.strerror}.", "Check its space and permissions."
+            ) from error
+
+
+def _load(entry: Path) -> Exports | None:
+    try:
+        with entry.open("rb") as file:
+            checksum, links = file.readline(), file.readline()
+            table = file.read(entry.stat().st_size)
+    except OSError:
+        return None
+    return Exports(json.loads(links), table) if checksum == _checksum(links, table) else None
+
+
+def _store(entry: Path, exports: Exports) -> Exports:
+    links = json.dumps(exports.libraries).encode() + b"\n"
+    with replacing(entry) as temporary, temporary.open("wb") as file:
+        file.writelines([_checksum(links, exports.table), links, exports.table])
+    return exports
+
+
+def _checksum(links: bytes, table: bytes) -> bytes:
+    return b"%08x\n" % zlib.crc32(table, zlib.crc32(links))
+
+
+def _read_exports(path: Path, site: Path | None) -> Exports:
+    with open_wheel(path) as archive:
+        members = [member for member in archive.infolist() if re.search(r"\.so(\.[^/]*)?$", member.filename)]
+        libraries = map_members(lambda member: _read_library(archive, member, site), members)
+    pairs = zip(members, libraries, strict=True)
+    return Exports.of((member.filename, library) for member, library in pairs if library)
+
+
+def _read_library(archive: zipfile.ZipFile, member: zipfile.ZipInfo, site: Path | None) -> elf.Library | None:
+    # A stub stands in at link time only, and cannot be loaded in its library's place.
+    if "/stubs/" in member.filename:
+        return None
+    if site and (site / member.filename).is_file():
+        return _library_at(site / member.filename)
+    content = chunks(archive, member)
+    first = next(content, b"")
+    if not first.startswith(elf.MAGIC):
+        return None
+    with unpacked(chain([first], content), member.file_size) as file:
+        return _library_in(file)
+
+
+def _library_at(path: Path) -> elf.Library | None:
+    with path.open("rb") as file:
+        return _library_in(Window(file, 0, path.stat().st_size))
+
+
+def _library_in(file: Window) -> elf.Library | None:
+    """Someone else's damaged library matters only if its symbols are missed."""
+    with suppress(MalformedError):
+        return elf.Elf(file).library() if file.head(len(elf.MAGIC)) == elf.MAGIC else None
+    return None
+
+
+@cache
+def system_symbols() -> frozenset[str]:
+    """What this machine's C and C++ runtimes define. The names are nearly the same on every CPU."""
+    multiarch = sysconfig.get_config_var("MULTIARCH") or ""
+    folders = [Path(root, sub) for root in ("/lib", "/usr/lib") for sub in (multiarch, "../lib64", "")]
+    symbols: set[str] = set()
+    for stem in SYSTEM:
+        for path in (folder / f"{stem}.so.{number}" for folder in folders for number in (6, 2, 1, 0)):
+            with suppress(OSError):
+                if (library := _library_at(path)) and library.exports:
+                    symbols |= library.exports
+                    break
+    return frozenset(symbols)

@@ -1,0 +1,52 @@
+"""The audit of one wheel: read it once, run every check, apply the waivers."""
+
+from pathlib import Path
+
+from wheelgrid.base.errors import ConfigError, suggest
+from wheelgrid.base.globs import member_matches
+from wheelgrid.model.findings import CODES, AuditResult, Finding
+from wheelgrid.steps.audit.checks.gpu import check_gpu
+from wheelgrid.steps.audit.checks.libraries import check_libraries
+from wheelgrid.steps.audit.checks.metadata import check_metadata
+from wheelgrid.steps.audit.checks.symbols import check_symbols
+from wheelgrid.steps.audit.checks.tags import check_tags
+from wheelgrid.steps.audit.expectation import Expectation
+from wheelgrid.steps.audit.readers.contents import read_wheel
+from wheelgrid.steps.audit.readers.exports import Provider
+
+__all__ = ["Expectation", "audit_wheel"]
+
+_SEVERITIES = ("error", "warning", "waived")
+
+
+def audit_wheel(wheel: Path, expectation: Expectation, cache: Path | None = None) -> AuditResult:
+    """The findings, errors first. Raises CellError for a file that cannot be read as a wheel."""
+    waivers = [_read_waiver(waiver) for waiver in expectation.waive]
+    contents = read_wheel(wheel)
+    framework = Provider(expectation.framework, cache, expectation.framework_site) if expectation.framework else None
+    dependencies = [Provider(path, cache) for path in expectation.dependencies]
+    findings = [
+        *check_tags(contents, expectation),
+        *check_gpu(contents, expectation),
+        *check_symbols(contents, framework, dependencies),
+        *check_libraries(contents, framework),
+        *check_metadata(contents),
+    ]
+    findings = [_waived(finding, waivers) for finding in findings]
+    return AuditResult(
+        findings=tuple(sorted(findings, key=lambda finding: _SEVERITIES.index(finding.severity))),
+        gpu_code={member: code.targets for member, code in contents.gpu_code.items() if code.targets},
+    )
+
+
+def _read_waiver(waiver: str) -> tuple[str, str]:
+    code, _, glob = waiver.partition(":")
+    if code not in CODES:
+        raise ConfigError(f"Cannot waive '{code}': the audit has no such code.", suggest(code, CODES))
+    return code, glob or "*"
+
+
+def _waived(finding: Finding, waivers: list[tuple[str, str]]) -> Finding:
+    if any(code == finding.code and member_matches(finding.member or "", glob) for code, glob in waivers):
+        return finding.changed(severity="waived")
+    return finding

@@ -1,0 +1,189 @@
+"""Building a cell's wheel, or reusing it."""
+
+import json
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+
+from wheelgrid.base.errors import CellError
+from wheelgrid.base.files import sha256_of_file, sha256_of_value, write_atomically
+from wheelgrid.environment.context import Run
+from wheelgrid.environment.images.recipe import read_pins
+from wheelgrid.environment.images.toolchains import cached_toolchain
+from wheelgrid.environment.runtime.job import Mount
+from wheelgrid.environment.workdir import Work, Workplace, open_workplace, site_for
+from wheelgrid.machine.progress import Notice
+from wheelgrid.machine.steplog import StepLog
+from wheelgrid.model.axes import cuda_version, gpu_targets
+from wheelgrid.model.frameworks import framework_named
+from wheelgrid.model.records import BuiltWheel, Cell, Environment, Pin
+from wheelgrid.model.templates import FRAMEWORK_VERSION
+from wheelgrid.packages.download import download
+from wheelgrid.packages.project import read_project
+from wheelgrid.packages.resolve import requirements_text
+from wheelgrid.source.copy import check_submodules, digest_of_files
+from wheelgrid.steps.build import reuse
+from wheelgrid.steps.build.repack import repack
+
+
+def build_wheel(run: Run, cell: Cell, framework: Pin | None, jobs: int, log: StepLog) -> BuiltWheel:
+    """Leaves the wheel in the cell's folder."""
+    environment, folder = run.lock.cells[cell.id].build, run.folder.cell_folder(cell.id)
+    assert environment
+    check_submodules(run.plan.source, cell.settings.package.optional_submodules)
+    write_atomically(folder / "requirements-build.txt", requirements_text(framework, environment.packages))
+    with ExitStack() as stack:
+        # A reused wheel needs no copy of the source.
+        workplace = cache(lambda: stack.enter_context(open_workplace(run, cell, framework, log)))
+        narrowed = _narrowed_inputs(workplace(), environment) if cell.settings.package.inputs else {}
+        inputs = reuse.build_inputs(run, cell, framework, environment, narrowed)
+        key = sha256_of_value(inputs)
+        if not (run.options.reuse and run.options.reuse_wheels):
+            return _compile(workplace(), environment, jobs, key)
+        stack.enter_context(run.machine.cache.turn(f"building-{key}"))
+        if wheel := reuse.find_wheel(run, cell, key):
+            log.say(f"Reused {wheel.name}: every input is the same as in an earlier {wheel.built_by} run.")
+            wheel = wheel.changed(reused=True, rebuilt_because=(), compiled=(), cached_objects=0)
+        else:
+            if changed := reuse.what_changed(run, cell, inputs):
+                log.say(why := f"Rebuilding; changed: {', '.join(changed)}.")
+                run.machine.emit(Notice(why, cell.id))
+            wheel = _compile(workplace(), environment, jobs, key).changed(rebuilt_because=changed)
+            reuse.keep_wheel(run, wheel, folder / wheel.name)
+        run.machine.cache.remember(run.fact_about(cell, "inputs"), inputs)
+        return wheel
+
+
+def prepare_build(run: Run, cell: Cell) -> None:
+    """Gets the image and unpacks the packages ahead of the cell's turn, if it is sure to need them."""
+    locked, machine = run.lock.cells[cell.id], run.machine
+    if not locked.build:
+        return
+    framework = download(machine, locked.framework)[0] if locked.framework else None
+    if run.options.reuse and run.options.reuse_wheels:
+        if cell.settings.package.inputs or run.plan.shared_cache:
+            return
+        if machine.cache.find("wheels", sha256_of_value(reuse.build_inputs(run, cell, framework, locked.build, {}))):
+            return
+    with machine.cache.scratch() as folder:
+        workplace = Workplace(run, cell, framework, folder, StepLog(folder / "log", machine.redact))
+        workplace.unpacked(site_for(run, cell, cell.settings.build, locked.build), locked.build.packages)
+
+
+def _narrowed_inputs(workplace: Workplace, environment: Environment) -> dict[str, str]:
+    settings = workplace.cell.settings
+    inputs = {"package.inputs": digest_of_files(workplace.source, settings.package.inputs)}
+    if command := settings.package.version_command:
+        result, _ = workplace.do(Work("version", settings.build, environment, {"command": command}, {}))
+        inputs["the version command's output"] = result["output"]
+    return inputs
+
+
+def _compile(workplace: Workplace, environment: Environment, jobs: int, key: str) -> BuiltWheel:
+    run, cell, framework = workplace.run, workplace.cell, workplace.framework
+    package, machine = cell.settings.package, run.machine
+    epoch = run.options.source_date_epoch or run.plan.source.commit_time
+    with machine.cache.scratch() as shared:
+        mounts = _object_cache_mounts(run, cell, shared) if run.options.reuse else []
+        work = Work(
+            "build",
+            cell.settings.build,
+            environment,
+            _build_details(workplace, environment, mounts),
+            _build_variables(workplace, jobs, epoch),
+            mounts=mounts,
+            memory=machine.runner.memory,
+        )
+        _, ended = workplace.do(work)
+        if (shared / "used").is_dir():
+            reuse.export_objects(run, cell, shared / "used")
+    label = (package.local_version or "").replace(FRAMEWORK_VERSION, framework.version if framework else "")
+    folder = run.folder.cell_folder(cell.id)
+    wheel = repack(_only_wheel(workplace.folder / "out"), folder, label, framework if package.pin_framework else None)
+    compiles = _read_compiles(workplace.folder / "compiles.jsonl")
+    return BuiltWheel(
+        name=wheel.name,
+        sha256=sha256_of_file(wheel),
+        built_by=run.plan.event,
+        key=key,
+        image=ended.image,
+        source_date_epoch=epoch,
+        compiled=tuple(sorted(source for source, cached in compiles if not cached)),
+        cached_objects=sum(cached for _, cached in compiles),
+    )
+
+
+def _object_cache_mounts(run: Run, cell: Cell, shared: Path) -> list[Mount]:
+    machine = run.machine
+    mounts = [Mount(machine.cache.folder("objects"), "objects", "shared")]
+    # Where no ccache is pinned for this CPU, the image's own is used.
+    if pins := read_pins(cell.arch, "ccache"):
+        mounts.append(Mount(cached_toolchain(machine, "ccache", pins, cell.arch), "tools/ccache", "tool"))
+    if run.plan.shared_cache:
+        (shared / "earlier").mkdir()
+        reuse.fetch_objects(run, cell, shared / "earlier")
+        mounts.append(Mount(shared / "earlier", "objects-earlier", "shared"))
+        if run.plan.event == "push":
+            (shared / "used").mkdir()
+            mounts.append(Mount(shared / "used", "objects-used", "shared"))
+    return mounts
+
+
+def _build_details(workplace: Workplace, environment: Environment, mounts: list[Mount]) -> dict[str, object]:
+    run, cell = workplace.run, workplace.cell
+    package, build = cell.settings.package, cell.settings.build
+    project = read_project(workplace.source / package.path)
+    targets = [target for arch in build.gpu_archs for target in gpu_targets(arch)]
+    return {
+        "package": package.path,
+        "command": build.command,
+        "setup_script": package.setup_script,
+        "backend": project.backend,
+        "backend_path": project.backend_path,
+        "config_settings": build.config_settings,
+        "cuda_version": None if cell.cuda == "cpu" else cuda_version(cell.cuda),
+        "compiler": {
+            "cache": run.options.reuse,
+            "identity": run.runtime.fingerprint(site_for(run, cell, build, environment))["compilers"],
+            "fixed_root": run.runtime.name == "docker",
+            "gencode": [f"-gencode=arch=compute_{target.partition('_')[2]},code={target}" for target in targets],
+            "remotes": [mount.target for mount in mounts if mount.target.startswith("objects-")],
+        },
+    }
+
+
+def _build_variables(workplace: Workplace, jobs: int, epoch: int) -> dict[str, str]:
+    cell = workplace.cell
+    archs = cell.settings.build.gpu_archs
+    variables = {
+        "SOURCE_DATE_EPOCH": str(epoch),
+        "PYTHONHASHSEED": "0",
+        "SKBUILD_BUILD_DIR": f"{workplace.root}/cmake",  # a random folder otherwise
+        "CUDA_VISIBLE_DEVICES": "",
+        "MAX_JOBS": str(jobs),
+        "CMAKE_BUILD_PARALLEL_LEVEL": str(jobs),
+        "MAKEFLAGS": f"-j{jobs}",
+        "NVCC_THREADS": "1",
+    }
+    if cell.cuda == "cpu":
+        return variables
+    if archs:
+        cmake = [a.replace(".", "").removesuffix("+PTX") + ("" if a.endswith("+PTX") else "-real") for a in archs]
+        variables |= {"CUDAARCHS": ";".join(cmake), "WHEELGRID_GPU_ARCHS": ";".join(archs)}
+    return variables | framework_named(cell.settings.framework.package).build_variables(archs)
+
+
+def _only_wheel(out: Path) -> Path:
+    wheels = sorted(out.glob("*.whl"))
+    if not wheels:
+        raise CellError("The build ended well, but left no wheel.", "Have build.command write it to {out}.")
+    if len(wheels) > 1:
+        names = ", ".join(wheel.name for wheel in wheels[:3])
+        raise CellError(f"The build left {len(wheels)} wheels: {names}.", "Have it leave exactly one in {out}.")
+    return wheels[0]
+
+
+def _read_compiles(path: Path) -> list[tuple[str, bool]]:
+    entries = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
+    # CMake's probes of the compiler are not the package's files.
+    return [(entry["source"], entry["cached"]) for entry in entries if "/Modules/CMake" not in entry["source"]]

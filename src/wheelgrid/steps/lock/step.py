@@ -1,0 +1,208 @@
+"""Making the lock."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from packaging.utils import canonicalize_name
+
+from wheelgrid.base.errors import CellError, ConfigError, InfrastructureError, WheelgridError
+from wheelgrid.base.files import sha256_of_value
+from wheelgrid.environment.images.recipe import DEFAULT_GLIBC, default_recipe, reference_to
+from wheelgrid.environment.runtime.job import Runtime
+from wheelgrid.machine.host import Machine
+from wheelgrid.machine.network import as_url
+from wheelgrid.model.config.settings import Stage
+from wheelgrid.model.frameworks import framework_named, read_specifier
+from wheelgrid.model.records import Cell, CellLock, Environment, Lock, Pin, Plan, Recipe
+from wheelgrid.model.wheelfile import Metadata
+from wheelgrid.packages.download import inspect
+from wheelgrid.packages.index import Target, filename_in, list_wheels
+from wheelgrid.packages.project import build_requirements, read_project, suite_requirements
+from wheelgrid.packages.resolve import Needs, resolve
+from wheelgrid.steps.lock.choose import choose_newest
+from wheelgrid.steps.lock.offers import index_of, require_offers
+
+Result = TypeVar("Result")
+# That of manylinux_2_28, for an image that is not at hand. Each cell checks that it really has this much.
+ASSUMED_GLIBC = "2.28"
+
+
+def make_lock(
+    plan: Plan, needed: Collection[str], checkout: Path, machine: Machine, runtime: Runtime, earlier: Lock | None = None
+) -> Lock:
+    """Locks all the event's cells. Only the `needed` ones have their framework downloaded.
+
+    With `earlier`, its choices stand, except for environments that now ask for other packages or images.
+    """
+    return _Locker(plan, frozenset(needed), checkout, machine, runtime, earlier).lock()
+
+
+class _Locker:
+    def __init__(
+        self,
+        plan: Plan,
+        needed: frozenset[str],
+        checkout: Path,
+        machine: Machine,
+        runtime: Runtime,
+        earlier: Lock | None,
+    ) -> None:
+        self._plan, self._needed, self._checkout = plan, needed, checkout
+        self._machine, self._runtime, self._earlier = machine, runtime, earlier
+        self._groups: dict[Hashable, list[Cell]] = defaultdict(list)
+        for cell in plan.cells:
+            self._groups[_group_of(cell)].append(cell)
+        self._recipes: dict[str, Recipe] = dict(earlier.recipes) if earlier else {}
+        self._notes: set[str] = set(earlier.notes) if earlier else set()
+        self._answers: dict[Hashable, Future[Any]] = {}
+        self._guard = threading.Lock()
+
+    def lock(self) -> Lock:
+        locks = self._machine.in_parallel(self._lock_or_explain, self._plan.cells)
+        cells = {cell.id: lock for cell, lock in zip(self._plan.cells, locks, strict=True)}
+        if self._earlier:
+            cells = cells | {k: v for k, v in self._earlier.cells.items() if k not in cells or k not in self._needed}
+        return Lock(cells=cells, recipes=dict(sorted(self._recipes.items())), notes=tuple(sorted(self._notes)))
+
+    def _once(self, key: Hashable, work: Callable[[], Result]) -> Result:
+        """Many cells ask the same question; the first to ask works it out for all."""
+        mine: Future[Result] = Future()
+        with self._guard:
+            answer: Future[Result] = self._answers.setdefault(key, mine)
+        if answer is mine:
+            try:
+                mine.set_result(work())
+            except BaseException as error:
+                mine.set_exception(error)
+        return answer.result()
+
+    def _lock_or_explain(self, cell: Cell) -> CellLock:
+        needed = cell.id in self._needed
+        try:
+            if self._earlier and not needed and cell.id in self._earlier.cells:
+                return self._earlier.cells[cell.id]
+            return self._lock_cell(cell)
+        except (CellError, ConfigError, InfrastructureError) as error:
+            # The lock is written once, so a passing fault must not be written into it.
+            if needed and not isinstance(error, CellError):
+                raise
+            problem = self._machine.redact(str(error))
+            return CellLock(problem=problem, infrastructure=isinstance(error, InfrastructureError))
+
+    def _lock_cell(self, cell: Cell) -> CellLock:
+        settings = cell.settings
+        before = self._earlier_lock_of(cell)
+        pin = before.framework if before else self._choose_framework(cell)
+        metadata = None
+        if pin:
+            needed = cell.id in self._needed
+            pin, metadata = self._once((pin, needed), partial(inspect, self._machine, pin, needed=needed))
+            if not read_specifier(settings.framework.version).contains(pin.version, prereleases=True):
+                raise (ConfigError if before else CellError)(
+                    f"{cell.id} asks for {pin.name}{settings.framework.version}, "
+                    f"but {'the given lock' if before else pin.url} holds {pin.version}.",
+                    "Run without --lock." if before else "Correct framework.version or framework.url.",
+                )
+        path = self._checkout / settings.package.path
+        project = self._once(path, partial(read_project, path))
+        environment = partial(self._environment, cell, metadata)
+        return CellLock(
+            framework=pin,
+            build=environment(settings.build, build_requirements(settings, project), before.build if before else None),
+            suites={
+                name: environment(
+                    suite, suite_requirements(suite, project), before.suites.get(name) if before else None
+                )
+                for name, suite in settings.test.suites.items()
+            },
+        )
+
+    def _earlier_lock_of(self, cell: Cell) -> CellLock | None:
+        if not self._earlier:
+            return None
+        before = self._earlier.cells.get(cell.id)
+        package = cell.settings.framework.package
+        if not before or before.problem:
+            raise ConfigError(f"The given lock does not cover {cell.id}.", "Run without --lock.")
+        if (before.framework and before.framework.name) != (package and canonicalize_name(package)):
+            raise ConfigError(f"The given lock has another framework for {cell.id}.", "Run without --lock.")
+        return before
+
+    def _choose_framework(self, cell: Cell) -> Pin | None:
+        framework = cell.settings.framework
+        if not framework.package:
+            return None
+        if not framework.url:
+            group = _group_of(cell)
+            return self._once(group, partial(self._choose_version, self._groups[group]))[cell.id]
+        url = as_url(framework.url, self._checkout)
+        try:
+            return Pin(name=canonicalize_name(framework.package), version="", filename=filename_in(url), url=url)
+        except ValueError:
+            raise ConfigError(f"framework.url: {url} does not end in a wheel's name.", "Correct it.") from None
+
+    def _choose_version(self, cells: list[Cell]) -> dict[str, Pin]:
+        framework, network = cells[0].settings.framework, self._machine.network
+        name, specifier = framework.package or "", read_specifier(framework.version)
+        offers = {}
+        for cell in cells:
+            index = index_of(cell, self._checkout, network)
+            links = self._once((index, name), partial(list_wheels, network, index, name))
+            key = (index, name, specifier, cell.python, cell.arch, cell.cuda)
+            offers[cell.id] = self._once(key, partial(require_offers, links, cell, index))
+        releases_first = not framework.index and not specifier.prereleases
+        choice = choose_newest(offers, f"{name}{specifier}", network, releases_first=releases_first)
+        self._notes.update(filter(None, [choice.note]))
+        return choice.pins
+
+    def _environment(
+        self,
+        cell: Cell,
+        framework: Metadata | None,
+        stage: Stage,
+        requirements: tuple[str, ...],
+        before: Environment | None,
+    ) -> Environment:
+        build = cell.settings.build
+        requirements += framework_named(cell.settings.framework.package).undeclared_requires
+        named = stage.image or build.image
+        named = self._plan.image_pins.get(named or "", named)
+        indexes = cell.settings.package.indexes
+        asked = sha256_of_value([sorted(requirements), named, build.system_packages, build.cuda_libraries, indexes])
+        if before and before.asked_sha256 == asked:
+            return before
+        if before:
+            self._notes.add(f"{cell.id} asks for other packages or images than the given lock; they were locked anew.")
+        image, glibc = self._image(cell, named)
+        glibc = stage.glibc or (None if stage.image else build.glibc) or glibc
+        urls = tuple(as_url(index, self._checkout) for index in indexes)
+        needs = Needs(Target(cell.python, cell.arch, glibc), tuple(sorted(set(requirements))), framework, urls)
+        packages = self._once(needs, partial(resolve, self._machine, needs))
+        return Environment(image=image, glibc=glibc, asked_sha256=asked, packages=packages)
+
+    def _image(self, cell: Cell, named: str | None) -> tuple[str | None, str]:
+        if named:
+            image, glibc = self._once((named, cell.arch), partial(self._runtime.pin_image, named, cell.arch))
+            return image, glibc or ASSUMED_GLIBC
+        build = cell.settings.build
+        key = (cell.arch, cell.cuda, build.system_packages, build.cuda_libraries)
+        try:
+            recipe = self._once(key, partial(default_recipe, *key))
+        except WheelgridError:
+            # The host may have a toolkit of its own.
+            if self._runtime.name == "docker":
+                raise
+            return None, self._runtime.glibc or DEFAULT_GLIBC
+        reference = self._once(("reference", key), partial(reference_to, recipe))
+        self._recipes[reference] = recipe
+        return reference, self._runtime.glibc or DEFAULT_GLIBC
+
+
+def _group_of(cell: Cell) -> Hashable:
+    framework = cell.settings.framework
+    return ("group", canonicalize_name(framework.package or ""), read_specifier(framework.version), framework.url)

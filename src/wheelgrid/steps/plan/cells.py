@@ -1,0 +1,110 @@
+"""From the matrix's axes and overrides to cells with resolved settings."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from itertools import product
+from typing import Any
+
+from wheelgrid.base.errors import ConfigError, suggest
+from wheelgrid.model.config.matrix import AXES, Axes, Matrix, Selector
+from wheelgrid.model.config.settings import DEFAULT_SUITE, CellSettings, Settings
+from wheelgrid.model.templates import fill
+
+MAX_CELLS = 10_000
+
+
+def expand_axes(matrix: Matrix, origin: str) -> dict[str, dict[str, str]]:
+    """Each cell's axis values, by its id. Includes come after excludes, so they can put a cell back."""
+    axes = matrix.matrix
+    blocks = [_values_by_axis(axes, entry) for entry in (Selector(), *axes.include)]
+    if (count := sum(math.prod(map(len, block.values())) for block in blocks)) > MAX_CELLS:
+        raise ConfigError(f"{origin}: matrix has {count:,} cells; the limit is {MAX_CELLS:,}.", "Split it.")
+    cells: dict[str, dict[str, str]] = {}
+    for number, block in enumerate(blocks):
+        if "flavor" in block and not axes.flavor:
+            raise ConfigError(f"{origin}: matrix.include[{number}] has a flavor.", "Add matrix.flavor too.")
+        for combination in product(*block.values()):
+            values = dict(zip(block, combination, strict=True))
+            if number or not any(entry.matches(values) for entry in axes.exclude):
+                cells[_cell_id(values)] = values
+    if not cells:
+        raise ConfigError(f"{origin}: the matrix has no cell.", "Check matrix.arch and matrix.exclude.")
+    _check_flavors(matrix, {flavor for block in blocks for flavor in block.get("flavor", ())}, origin)
+    return cells
+
+
+def _values_by_axis(axes: Axes, entry: Selector) -> dict[str, tuple[str, ...]]:
+    values = {axis: tuple(dict.fromkeys(getattr(entry, axis) or getattr(axes, axis))) for axis in AXES}
+    return {axis: listed for axis, listed in values.items() if listed or axis != "flavor"}
+
+
+def _cell_id(values: Mapping[str, str]) -> str:
+    parts = (values["cuda"], "py" + values["python"].replace(".", ""), values["arch"], values.get("flavor"))
+    return "-".join(filter(None, parts))
+
+
+def _check_flavors(matrix: Matrix, flavors: set[str], origin: str) -> None:
+    selectors: dict[str, Sequence[Selector]] = {
+        "matrix.exclude": matrix.matrix.exclude,
+        "override": [override.when for override in matrix.override],
+        "publish": [entry.when for entry in matrix.publish],
+    }
+    for key, entries in selectors.items():
+        for number, selector in enumerate(entries, 1):
+            for flavor in sorted(set(selector.flavor) - flavors):
+                advice = suggest(flavor, flavors) or "The matrix has no flavor axis."
+                raise ConfigError(f"{origin}: {key}[{number}]: no cell has the flavor '{flavor}'.", advice)
+
+
+def select(ids: Iterable[str], globs: Iterable[str], where: str) -> tuple[str, ...]:
+    """The ids that match a glob. A glob that matches nothing is a typo."""
+    ids = tuple(ids)
+    chosen: set[str] = set()
+    for glob in globs:
+        found = [cell_id for cell_id in ids if fnmatchcase(cell_id, glob.strip().lower())]
+        if not found:
+            raise ConfigError(f"{where}: '{glob}' matches no cell.", suggest(glob, ids))
+        chosen.update(found)
+    return tuple(cell_id for cell_id in ids if cell_id in chosen)
+
+
+def resolve_settings(matrix: Matrix, values: Mapping[str, str], event: str, origin: str) -> CellSettings:
+    """`values` holds the cell's axis values and all else that a template may use."""
+    layers = [matrix, *(o for o in matrix.override if o.when.matches({**values, "event": event}))]
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        tables = layer.model_dump(mode="json", exclude_unset=True, include=set(Settings.model_fields))
+        merged = _merge(merged, _without_other_address(merged, tables))
+    merged["build"] = _fold_extras(merged.get("build", {}))
+    test = merged.get("test", {})
+    named = test.pop("suites", {}) or ({DEFAULT_SUITE: {}} if test.get("paths") or test.get("command") else {})
+    suites = {name: _fold_extras(_merge(test, suite)) for name, suite in named.items()}
+    enabled = {name: suite for name, suite in suites.items() if suite.get("enabled", True)}
+    merged["test"] = {**_fold_extras(test), "suites": enabled}
+    own_axes = {axis: values[axis] for axis in AXES if axis in values}
+    return CellSettings.read({**fill(merged, values, origin), **own_axes}, origin)
+
+
+def _merge(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(earlier)
+    for key, value in later.items():
+        if isinstance(value, dict):
+            merged[key] = _merge(merged.get(key, {}), value)
+        elif key == "requires-extra":
+            merged[key] = [*merged.get(key, []), *value]
+        else:
+            merged[key] = value
+    return merged
+
+
+def _without_other_address(merged: Mapping[str, Any], tables: dict[str, Any]) -> dict[str, Any]:
+    """An override that gives a framework url takes the index away, and the other way round."""
+    given = tables.get("framework", {})
+    if "framework" in merged and given.keys() & {"index", "url"}:
+        return {**tables, "framework": {"index": None, "url": None, **given}}
+    return tables
+
+
+def _fold_extras(stage: Mapping[str, Any]) -> dict[str, Any]:
+    return {**stage, "requires": [*stage.get("requires", []), *stage.get("requires-extra", [])], "requires-extra": []}

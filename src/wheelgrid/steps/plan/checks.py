@@ -1,0 +1,126 @@
+"""Mistakes in a cell's settings that can be told before anything is downloaded."""
+
+import posixpath
+import re
+from collections.abc import Iterable
+from functools import cached_property
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import InvalidSpecifier
+
+from wheelgrid.base.errors import ConfigError, suggest
+from wheelgrid.base.globs import matching
+from wheelgrid.base.secrets import is_storage_key
+from wheelgrid.model.config.settings import DEFAULT_SUITE, CellSettings, Stage, Suite
+from wheelgrid.model.findings import CODES
+from wheelgrid.model.frameworks import read_specifier
+from wheelgrid.model.templates import FRAMEWORK_VERSION
+from wheelgrid.source.state import Snapshot
+
+
+class SettingsCheck:
+    """Remembers what it has seen, since most cells repeat each other's paths and requirements."""
+
+    def __init__(self, snapshot: Snapshot, origin: str) -> None:
+        self._snapshot = snapshot
+        self._origin = origin
+        self._good_paths: set[str] = set()
+        self._good_requirements: set[str] = set()
+
+    def __call__(self, settings: CellSettings) -> None:
+        self._package(settings)
+        self._framework(settings)
+        self._stage("build", settings.build)
+        if settings.build.image and (settings.build.system_packages or settings.build.cuda_libraries):
+            raise self._error(
+                "build.image", "system-packages and cuda-libraries add to the default image only", "Drop one."
+            )
+        for name in settings.build.system_packages:
+            if not re.fullmatch(r"[a-z0-9][a-z0-9+.-]+(=[A-Za-z0-9.+:~-]+)?", name):
+                raise self._error("build.system-packages", f"'{name}' is not a Debian package", "Write NAME=VERSION.")
+        for code in (waiver.partition(":")[0] for waiver in settings.audit.waive):
+            if code not in CODES:
+                raise self._error("audit.waive", f"'{code}' is not an audit code", suggest(code, CODES))
+        for name, suite in settings.test.suites.items():
+            self._suite("test" if name == DEFAULT_SUITE else f"test.suites.{name}", suite)
+
+    def _package(self, settings: CellSettings) -> None:
+        package = settings.package
+        self._paths("package.path", [package.path])
+        self._paths("package.inputs", package.inputs)
+        if package.setup_script:
+            self._paths("package.setup-script", [posixpath.join(package.path, package.setup_script)])
+        label = (package.local_version or "x").replace(FRAMEWORK_VERSION, "x")
+        if not re.search(r"[A-Za-z0-9]", label):
+            raise self._error("package.local-version", f"'{label}' has no letter or digit", "Try '{cuda}'.")
+        needs_framework = package.pin_framework or FRAMEWORK_VERSION in (package.local_version or "")
+        if needs_framework and not settings.framework.package:
+            raise self._error("package", "there is no framework to pin or to name", "Set framework.package.")
+
+    def _framework(self, settings: CellSettings) -> None:
+        framework = settings.framework
+        if framework.index and framework.url:
+            raise self._error("framework", "it has both an index and a url", "Keep one.")
+        if not framework.package and (framework.index or framework.url or framework.version):
+            raise self._error("framework.package", "it is missing", "Name it, such as paddlepaddle-gpu.")
+        if framework.package and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", framework.package):
+            raise self._error(
+                "framework.package", f"'{framework.package}' is not a name", "A version goes in framework.version."
+            )
+        try:
+            read_specifier(framework.version)
+        except InvalidSpecifier:
+            raise self._error(
+                "framework.version", f"'{framework.version}' is not a specifier", "Write it like '>=3.5.0.dev0'."
+            ) from None
+
+    def _stage(self, key: str, stage: Stage) -> None:
+        for text in sorted(set(stage.requires) - self._good_requirements):
+            try:
+                Requirement(text)
+            except InvalidRequirement:
+                raise self._error(
+                    f"{key}.requires", f"'{text}' is not a requirement", "Give each its own string, like 'numpy>=2'."
+                ) from None
+            self._good_requirements.add(text)
+        if name := next(filter(is_storage_key, stage.env), None):
+            raise self._error(f"{key}.env", f"{name} is a storage key", "Give it to the publish job alone.")
+
+    def _suite(self, key: str, suite: Suite) -> None:
+        self._stage(key, suite)
+        if not suite.paths and not suite.command:
+            raise self._error(key, "it names no tests", "Give it paths or a command.")
+        if suite.command and "WHEELGRID_JUNIT" not in suite.command:
+            raise self._error(
+                f"{key}.command",
+                "it has no {junit}, so nothing could show that tests ran",
+                "Have it write a JUnit file there, as with pytest --junitxml={junit}.",
+            )
+        if suite.command and ("WHEELGRID_FILE" in suite.command) != (suite.isolate == "file"):
+            raise self._error(f"{key}.command", '{file} and isolate = "file" go together', "Give both or neither.")
+        self._paths(f"{key}.paths", [path.partition("::")[0] for path in suite.paths])
+        self._paths(f"{key}.when-changed", suite.when_changed)
+        self._paths(f"{key}.skip-list", filter(None, [suite.skip_list]))
+
+    def _paths(self, key: str, globs: Iterable[str]) -> None:
+        missing = self._snapshot.source.missing_submodules
+        for written in globs:
+            glob = posixpath.normpath(written)
+            if glob.startswith(("/", "../")) or glob == "..":
+                raise self._error(key, f"'{written}' is outside the checkout", "Write it from the checkout's root.")
+            # The build has better words for a submodule that is not checked out.
+            if glob in self._good_paths or matching(missing, [glob]):
+                continue
+            if not matching([written if "*" in glob else glob], (*self._snapshot.files, *missing)):
+                advice = suggest(glob, self._names) if len(self._names) < 20_000 else ""
+                if not advice.startswith("Did"):
+                    advice = "Paths start at the checkout's root; files that git ignores do not count."
+                raise self._error(key, f"'{written}' matches nothing in the checkout", advice)
+            self._good_paths.add(glob)
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return {*self._snapshot.files, *map(posixpath.dirname, self._snapshot.files)}
+
+    def _error(self, key: str, problem: str, next_step: str) -> ConfigError:
+        return ConfigError(f"{self._origin}: {key}: {problem}.", next_step)

@@ -1,0 +1,105 @@
+"""The plan itself."""
+
+from collections.abc import Mapping, Sequence
+
+from wheelgrid.base.errors import ConfigError
+from wheelgrid.base.globs import matching
+from wheelgrid.model.config.matrix import AXES, Matrix, Publish
+from wheelgrid.model.config.settings import CellSettings
+from wheelgrid.model.event import Event
+from wheelgrid.model.records import Cell, Plan, Publication
+from wheelgrid.model.templates import cell_values, fill
+from wheelgrid.source.changes import Changes
+from wheelgrid.source.state import Snapshot
+from wheelgrid.steps.plan.cells import expand_axes, resolve_settings, select
+from wheelgrid.steps.plan.checks import SettingsCheck
+from wheelgrid.storage.urls import parse_folder
+
+
+def make_plan(
+    matrix: Matrix,
+    origin: str,
+    event: Event,
+    snapshot: Snapshot,
+    changes: Changes,
+    globs: Sequence[str] = (),
+    image_pins: Mapping[str, str] = {},
+) -> Plan:
+    """`origin` is the matrix file's name, for messages and for the plan."""
+    source = snapshot.source
+    branch = event.ref_name or source.branch or "HEAD"
+    values = {
+        cell_id: cell_values(axes, source.commit, branch) for cell_id, axes in expand_axes(matrix, origin).items()
+    }
+    by_event = {kind: select(values, table.cells, f"{origin}: event.{kind}.cells") for kind, table in matrix.event}
+    ids = by_event[event.kind]
+    if matrix.cache:
+        _check_address(matrix.cache.url, matrix.cache.endpoint, f"{origin}: cache.url")
+    check = SettingsCheck(snapshot, origin)
+    cells = []
+    for cell_id in ids:
+        settings = resolve_settings(matrix, values[cell_id], event.kind, origin)
+        check(settings)
+        axes = {axis: getattr(settings, axis) for axis in AXES}
+        left_out = _suites_left_out(settings, changes, origin)
+        cells.append(Cell(id=cell_id, settings=settings, suites_left_out=left_out, **axes))
+    gated = any(suite.when_changed for cell in cells for suite in cell.settings.test.suites.values())
+    pushed = {cell_id: values[cell_id] for cell_id in by_event["push"]}
+    return Plan(
+        event=event.kind,
+        ref=event.ref,
+        commit=source.commit,
+        source=source,
+        branch=branch,
+        matrix_file=origin,
+        matrix_sha256=matrix.digest(),
+        cells=tuple(cells),
+        selected=select_cells(ids, globs, event.kind),
+        left_out=dict.fromkeys(sorted(values.keys() - set(ids)), f"not in event.{event.kind}.cells"),
+        notes=(f"Every suite runs: {changes.doubt}.",) if gated and changes.doubt else (),
+        publications=tuple(
+            _publication(entry, pushed, f"{origin}: publish[{number}]")
+            for number, entry in enumerate(matrix.publish, 1)
+        ),
+        shared_cache=matrix.cache,
+        image_pins=dict(image_pins),
+    )
+
+
+def select_cells(ids: Sequence[str], globs: Sequence[str], event: str) -> tuple[str, ...]:
+    if not ids:
+        raise ConfigError(f"event.{event}.cells is empty, so nothing would run.", "Name at least one cell.")
+    return select(ids, globs or ["*"], f"--cell, among the cells of a {event} run")
+
+
+def _suites_left_out(settings: CellSettings, changes: Changes, matrix_file: str) -> dict[str, str]:
+    if changes.doubt or matrix_file in changes.files:
+        return {}
+    return {
+        name: f"no changed file matches {', '.join(suite.when_changed)}"
+        for name, suite in settings.test.suites.items()
+        # A suite whose own tests changed runs too.
+        if suite.when_changed and not matching([*suite.when_changed, *suite.paths], changes.files)
+    }
+
+
+def _publication(entry: Publish, cells: Mapping[str, dict[str, str]], where: str) -> Publication:
+    chosen = {cell_id: values for cell_id, values in cells.items() if entry.when.matches(values)}
+    if cells and not chosen:
+        raise ConfigError(f"{where}.when matches no cell of a push.", "Correct it, or remove the entry.")
+
+    def addresses(key: str, template: str | None) -> dict[str, str]:
+        filled = {cell: fill(template, values, where, (key,)) for cell, values in chosen.items() if template}
+        for address in set(filled.values()):
+            _check_address(address, entry.endpoint, f"{where}.{key}")
+        return filled
+
+    return Publication(entry=entry, to=addresses("to", entry.to), latest=addresses("latest", entry.latest))
+
+
+def _check_address(address: str, endpoint: str | None, where: str) -> None:
+    """On every event, so that a pull request finds the mistake before it is merged."""
+    try:
+        parse_folder(address, endpoint, {})
+    except ConfigError as error:
+        raise ConfigError(f"{where}: {error.problem}", error.next_step) from None

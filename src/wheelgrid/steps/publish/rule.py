@@ -1,0 +1,187 @@
+"""The publish rule: who may write to a bucket, and what. A client that can write comes only from here."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from wheelgrid.base.errors import PublishRefusedError
+from wheelgrid.base.files import sha256_of_file
+from wheelgrid.base.words import listing
+from wheelgrid.machine.progress import Emit
+from wheelgrid.model.event import Event
+from wheelgrid.model.records import CellRecord, Plan, Publication, Source
+from wheelgrid.model.runfolder import RunFolder
+from wheelgrid.source.state import check_head_belongs_to, take_snapshot
+from wheelgrid.steps.publish.store import Store
+from wheelgrid.storage.backoff import Backoff
+from wheelgrid.storage.buckets.base import Bucket
+from wheelgrid.storage.buckets.folder import FolderBucket
+from wheelgrid.storage.buckets.keys import find_keys
+from wheelgrid.storage.urls import Location
+
+_EVENT_NAMES = {"pr": "a pull request", "push": "a push", "schedule": "a scheduled run", "local": "a local run"}
+_REASONS_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A run folder, read once, so that what is judged is what is written."""
+
+    folder: RunFolder
+    plan: Plan
+    records: dict[str, CellRecord]
+
+    @property
+    def built(self) -> list[CellRecord]:
+        return [record for record in self.records.values() if record.built]
+
+
+def matching_publications(plan: Plan, event: Event) -> list[Publication]:
+    if not event.ref or not (name := event.ref_name):
+        return []
+    is_tag = event.ref.startswith("refs/tags/")
+    return [
+        publication
+        for publication in plan.publications
+        if any(fnmatchcase(name, glob) for glob in (publication.entry.tags if is_tag else publication.entry.branches))
+    ]
+
+
+def why_no_upload(plan: Plan, event: Event) -> str | None:
+    if event.kind != "push":
+        return f"Only a push uploads, and this is {_EVENT_NAMES[event.kind]}."
+    matching = matching_publications(plan, event)
+    if not matching:
+        return f"No [[publish]] entry matches {event.ref}, so this push uploads nothing."
+    if not any(publication.to for publication in matching):
+        return f"The [[publish]] entries for {event.ref} select no cell, so this push uploads nothing."
+    return None
+
+
+def objections(run: Evidence, event: Event, checkout: Path) -> list[str]:
+    """Every reason not to publish."""
+    reasons = [why_no_upload(run.plan, event), *objections_to_plan(run.plan, event)]
+    reasons += _objections_to_checkout(run, event, checkout)
+    required = _required_levels(matching_publications(run.plan, event) or run.plan.publications)
+    reasons += [_shortfall(cell_id, run.records.get(cell_id), level) for cell_id, level in required]
+    leaving = {cell_id for cell_id, _ in required}
+    for cell_id, record in run.records.items():
+        if record.built and (cell_id in leaving or run.plan.shared_cache):
+            reasons.append(_objection_to_record(run, cell_id, record))
+    return list(dict.fromkeys(reason for reason in reasons if reason))
+
+
+def out_of_reach(run: Evidence, event: Event, coming: Collection[str], *, tested: bool) -> list[str]:
+    """The cells that will fall short of their entry even if all goes well with the `coming` ones."""
+    required = _required_levels(matching_publications(run.plan, event))
+    short = (
+        cell_id
+        for cell_id, level in required
+        if _shortfall(cell_id, run.records.get(cell_id), level)
+        and not (cell_id in coming and (tested or level == "built"))
+    )
+    return list(dict.fromkeys(short))
+
+
+def _required_levels(publications: Iterable[Publication]) -> list[tuple[str, str]]:
+    return [(cell_id, publication.entry.require) for publication in publications for cell_id in publication.to]
+
+
+def objections_to_plan(plan: Plan, event: Event) -> Iterator[str]:
+    if plan.event != "push":
+        yield f"The run was planned by {_EVENT_NAMES[plan.event]}, not by a push."
+    elif event.kind == "push" and plan.ref != event.ref:
+        yield f"The run was planned for {plan.ref}, and this is a push of {event.ref}."
+    if not plan.source.clean:
+        yield f"The run was planned with uncommitted changes: {_changes(plan.source)}."
+
+
+def refusal(reasons: list[str]) -> PublishRefusedError:
+    more = [f"... and {len(reasons) - _REASONS_SHOWN} more."] if reasons[_REASONS_SHOWN:] else []
+    return PublishRefusedError(
+        "\n".join(["Nothing was published.", *reasons[:_REASONS_SHOWN], *more]),
+        "Publish from a push of a clean checkout, once that push has built and tested every cell.",
+    )
+
+
+def open_stores(
+    run: Evidence,
+    event: Event,
+    checkout: Path,
+    locations: set[Location],
+    environ: Mapping[str, str],
+    backoff: Backoff,
+    emit: Emit,
+) -> dict[Location, Store]:
+    if reasons := objections(run, event, checkout):
+        raise refusal(reasons)
+    return {location: Store(_connect(location, environ), location, backoff, emit) for location in locations}
+
+
+def _connect(location: Location, environ: Mapping[str, str]) -> Bucket:
+    keys = find_keys(location, environ)
+    if location.scheme == "bos":
+        from wheelgrid.storage.buckets.bos import BosBucket
+
+        assert keys
+        return BosBucket(location, keys, environ)
+    if location.scheme == "s3":
+        from wheelgrid.storage.buckets.s3 import S3Bucket
+
+        return S3Bucket(location, keys, environ)
+    return FolderBucket()
+
+
+def _changes(source: Source) -> str:
+    return listing(source.changed_paths) or "see source.patch"
+
+
+def _objections_to_checkout(run: Evidence, event: Event, checkout: Path) -> Iterator[str]:
+    source = take_snapshot(checkout, ignore=[run.folder.path]).source
+    if source.commit != run.plan.commit:
+        yield f"The checkout is at {source.commit[:12]}, but the run is of {run.plan.commit[:12]}."
+    if not source.clean:
+        yield f"The checkout has uncommitted changes: {_changes(source)}."
+    if event.kind == "push":
+        try:
+            check_head_belongs_to(event, checkout)
+        except PublishRefusedError as error:
+            yield error.problem
+
+
+def _shortfall(cell_id: str, record: CellRecord | None, level: str) -> str | None:
+    if record is None:
+        return f"{cell_id} has not been built."
+    # A suite may have failed before the machine let another one down.
+    if record.tests.failed or any(suite.status == "failed" for suite in record.suites.values()):
+        return f"{cell_id} has failed tests."
+    unproven = record.status == "untested" or (record.status, record.step) == ("error", "test")
+    if record.status != "passed" and not (level == "built" and unproven):
+        return f"{cell_id} has the status '{record.status}', and its entry requires '{level}'."
+    return None if record.built else f"{cell_id} has no wheel that passed its audit."
+
+
+def _objection_to_record(run: Evidence, cell_id: str, record: CellRecord) -> str | None:
+    plan, wheel = run.plan, record.wheel
+    assert wheel
+    if record.id != cell_id:
+        return f"The folder of {cell_id} holds the record of {record.id}."
+    if record.event != "push":
+        return f"{cell_id} was recorded by {_EVENT_NAMES[record.event]}."
+    if (record.commit, record.source.commit, record.ref) != (plan.commit, plan.commit, plan.ref):
+        return f"{cell_id} was recorded for {record.ref} at {record.commit[:12]}, not for this run."
+    if not record.source.clean:
+        return f"{cell_id} was built with uncommitted changes: {_changes(record.source)}."
+    if wheel.key is None:
+        return f"{cell_id} tested a wheel that was built elsewhere."
+    if wheel.built_by != "push":
+        return f"The wheel of {cell_id} was compiled by {_EVENT_NAMES[wheel.built_by]}."
+    if record.lock_sha256 is None or record.lock_sha256 != run.folder.lock_sha256():
+        return f"{cell_id} was not built under this run's lock.json."
+    path = run.folder.wheel_file(record)
+    if not path.is_file():
+        return f"The wheel of {cell_id} is missing from the run folder."
+    if sha256_of_file(path) != wheel.sha256:
+        return f"The wheel of {cell_id} differs from its record."
+    return None

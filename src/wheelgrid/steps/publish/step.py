@@ -1,0 +1,236 @@
+"""The publish step: wheels and their sidecars, then pages, then aliases, then the shared cache."""
+
+import hashlib
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from email.parser import BytesHeaderParser
+from pathlib import Path
+from urllib.parse import quote
+
+from wheelgrid.base.errors import PublishRefusedError
+from wheelgrid.machine.progress import Emit
+from wheelgrid.model.event import Event
+from wheelgrid.model.records import BuiltWheel, CellRecord, Plan
+from wheelgrid.model.runfolder import RunFolder
+from wheelgrid.model.stored import Value
+from wheelgrid.model.wheelfile import metadata_bytes
+from wheelgrid.source.git import Git
+from wheelgrid.steps.publish import index, rule, shared_cache, sidecars
+from wheelgrid.steps.publish.alias import move_alias
+from wheelgrid.steps.publish.store import Store
+from wheelgrid.storage.backoff import PATIENT, Backoff
+from wheelgrid.storage.buckets.keys import find_keys
+from wheelgrid.storage.destinations import (
+    COLLISION_ADVICE,
+    Destination,
+    collisions,
+    find_destinations,
+    foreseen_collisions,
+)
+from wheelgrid.storage.pages import PAGE, Link
+from wheelgrid.storage.shared_cache import OBJECTS, objects_entry_key, wheel_entry_key
+from wheelgrid.storage.sidecars import METADATA, SUFFIXES
+from wheelgrid.storage.urls import Address, Location, parse_folder
+
+Stores = Mapping[Location, Store]
+
+
+class PublishResult(Value):
+    """In a dry run, `written` is what a push would write to empty buckets."""
+
+    written: tuple[str, ...] = ()
+    unchanged: tuple[str, ...] = ()
+    dry_run: bool = False
+    # Why a real publish would be refused.
+    refusals: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Delivery:
+    """One wheel for one folder. Several cells may have made the same wheel."""
+
+    folder: Address
+    record: CellRecord
+    wheel: BuiltWheel
+    path: Path
+    metadata: bytes
+    destinations: list[Destination]
+
+    @property
+    def key(self) -> str:
+        return self.folder.key + self.wheel.name
+
+
+def check_before_building(plan: Plan, event: Event, environ: Mapping[str, str]) -> None:
+    """Find now what would stop the publish step after hours of compiling. Writes nothing."""
+    if rule.why_no_upload(plan, event):
+        return
+    destinations = find_destinations(rule.matching_publications(plan, event), environ)
+    if reasons := list(rule.objections_to_plan(plan, event)):
+        raise rule.refusal(reasons)
+    if collision := next(foreseen_collisions(plan, destinations), None):
+        raise PublishRefusedError(collision, COLLISION_ADVICE)
+    for location in _locations(destinations, _cache_root(plan, environ)):
+        find_keys(location, environ)
+
+
+def publish(
+    folder: RunFolder,
+    event: Event,
+    checkout: Path,
+    environ: Mapping[str, str],
+    emit: Emit,
+    *,
+    dry_run: bool = False,
+    backoff: Backoff = PATIENT,
+) -> PublishResult:
+    run = rule.Evidence(folder, folder.read_plan(), folder.read_records())
+    if dry_run:
+        return _rehearse(run, event, checkout, environ)
+    if reason := rule.why_no_upload(run.plan, event):
+        raise PublishRefusedError(reason, "`wheelgrid publish --dry-run` lists what a push would write.")
+    destinations = find_destinations(rule.matching_publications(run.plan, event), environ)
+    cache = _cache_root(run.plan, environ)
+    if collision := next(collisions(run.records, destinations), None):
+        raise PublishRefusedError(collision, COLLISION_ADVICE)
+    stores = rule.open_stores(run, event, checkout, _locations(destinations, cache), environ, backoff, emit)
+
+    deliveries = _deliveries(run, destinations)
+    _upload_wheels(stores, deliveries)
+    links = _describe_wheels(stores, deliveries, run)
+    _update_pages(stores, deliveries)
+    _move_aliases(stores, deliveries, links, run.plan, Git(checkout))
+    if cache:
+        _fill_cache(stores[cache.location], cache.key, run)
+
+    addresses = dict.fromkeys(_addresses(run, destinations, cache))
+    written = {str(a): a.key in stores[a.location].written for a in addresses}
+    return PublishResult(
+        written=tuple(address for address in written if written[address]),
+        unchanged=tuple(address for address in written if not written[address]),
+    )
+
+
+def _rehearse(run: rule.Evidence, event: Event, checkout: Path, environ: Mapping[str, str]) -> PublishResult:
+    publications = rule.matching_publications(run.plan, event) or run.plan.publications
+    destinations = find_destinations(publications, environ)
+    unbuilt = [d for d in destinations if not (record := run.records.get(d.cell_id)) or not record.wheel]
+    refusals = [
+        *rule.objections(run, event, checkout),
+        *collisions(run.records, destinations),
+        *foreseen_collisions(run.plan, unbuilt),
+    ]
+    addresses = _addresses(run, destinations, _cache_root(run.plan, environ) if destinations else None)
+    return PublishResult(
+        written=tuple(dict.fromkeys(map(str, addresses))), dry_run=True, refusals=tuple(dict.fromkeys(refusals))
+    )
+
+
+def _cache_root(plan: Plan, environ: Mapping[str, str]) -> Address | None:
+    cache = plan.shared_cache
+    return parse_folder(cache.url, cache.endpoint, environ) if cache else None
+
+
+def _locations(destinations: Sequence[Destination], cache: Address | None) -> set[Location]:
+    return {destination.to.location for destination in destinations} | ({cache.location} if cache else set())
+
+
+def _addresses(run: rule.Evidence, destinations: Sequence[Destination], cache: Address | None) -> Iterator[Address]:
+    """What a person would look for; wheelgrid's own notes are left out."""
+    for destination in destinations:
+        record = run.records.get(destination.cell_id)
+        name = record.wheel.name if record and record.wheel else f"<package>-<version>-{destination.cell_id}.whl"
+        for suffix in ("", *SUFFIXES):
+            yield destination.folder_in(destination.to, name) / (name + suffix)
+        for root in destination.roots:
+            yield from (destination.folder_in(root, name) / PAGE, root / PAGE)
+    if cache:
+        for record in run.built:
+            if record.wheel and record.wheel.key:
+                yield cache / wheel_entry_key(record.wheel.key)
+            if _objects_file(run, record).is_file():
+                yield cache / objects_entry_key(record.id)
+
+
+def _deliveries(run: rule.Evidence, destinations: Sequence[Destination]) -> list[_Delivery]:
+    deliveries: dict[Address, _Delivery] = {}
+    for destination in destinations:
+        record = run.records[destination.cell_id]
+        assert record.wheel
+        folder, path = destination.folder_in(destination.to, record.wheel.name), run.folder.wheel_file(record)
+        delivery = _Delivery(folder, record, record.wheel, path, metadata_bytes(path, path.name), [])
+        deliveries.setdefault(folder / path.name, delivery).destinations.append(destination)
+    return list(deliveries.values())
+
+
+def _upload_wheels(stores: Stores, deliveries: Sequence[_Delivery]) -> None:
+    # Every name is checked before the first write, so that a refusal leaves nothing behind.
+    missing = [d for d in deliveries if not stores[d.folder.location].holds(d.key, d.path, d.wheel.sha256)]
+    for delivery in missing:
+        store = stores[delivery.folder.location]
+        sidecars.clear_leftovers(store, delivery.folder.key, delivery.wheel.name)
+        store.upload(delivery.key, delivery.path, delivery.wheel.sha256)
+
+
+def _describe_wheels(stores: Stores, deliveries: Sequence[_Delivery], run: rule.Evidence) -> list[Link]:
+    lock = run.folder.lock_file.read_bytes()
+    folders = {delivery.folder for delivery in deliveries}
+    orders = {folder: index.next_order(stores[folder.location], folder.key) for folder in folders}
+    links = []
+    for delivery in deliveries:
+        store, folder = stores[delivery.folder.location], delivery.folder.key
+        store.write(delivery.key + METADATA, delivery.metadata)
+        sidecars.write_record_and_lock(store, folder, delivery.record, lock)
+        requires_python = BytesHeaderParser().parsebytes(delivery.metadata).get("Requires-Python", "")
+        link = Link(
+            name=delivery.wheel.name,
+            href=quote(delivery.wheel.name),
+            sha256=delivery.wheel.sha256,
+            requires_python=" ".join(str(requires_python).split()) or None,
+            metadata_sha256=hashlib.sha256(delivery.metadata).hexdigest(),
+            cells=tuple(destination.cell_id for destination in delivery.destinations),
+            order=orders[delivery.folder],
+        )
+        links.append(index.note_link(store, folder, link, run.plan.source.commit_time))
+    return links
+
+
+def _update_pages(stores: Stores, deliveries: Sequence[_Delivery]) -> None:
+    for folder in dict.fromkeys(delivery.folder for delivery in deliveries):
+        index.update_wheel_page(stores[folder.location], folder.key)
+    destinations = [destination for delivery in deliveries for destination in delivery.destinations]
+    for root in dict.fromkeys(destination.to for destination in destinations if not destination.flat):
+        index.update_root_page(stores[root.location], root.key)
+
+
+def _move_aliases(stores: Stores, deliveries: Sequence[_Delivery], links: Sequence[Link], plan: Plan, git: Git) -> None:
+    aliases: dict[Address, dict[str, Link]] = defaultdict(dict)
+    roots: dict[Address, None] = {}
+    for delivery, link in zip(deliveries, links, strict=True):
+        for destination in delivery.destinations:
+            if destination.latest:
+                folder = destination.folder_in(destination.latest, link.name)
+                href = quote(posixpath.relpath(f"/{delivery.key}", f"/{folder.key}"))
+                twin = aliases[folder].get(link.name, link)
+                cells = tuple(sorted({*twin.cells, *link.cells}))
+                aliases[folder][link.name] = link.changed(href=href, cells=cells)
+                if not destination.flat:
+                    roots[destination.latest] = None
+    for folder, listed in aliases.items():
+        move_alias(stores[folder.location], folder.key, list(listed.values()), plan.source, git)
+    for root in roots:
+        index.update_root_page(stores[root.location], root.key)
+
+
+def _objects_file(run: rule.Evidence, record: CellRecord) -> Path:
+    return run.folder.cell_folder(record.id) / OBJECTS
+
+
+def _fill_cache(store: Store, root: str, run: rule.Evidence) -> None:
+    for record in run.built:
+        assert record.wheel
+        shared_cache.store_wheel(store, root, record.wheel, run.folder.wheel_file(record))
+        if (objects := _objects_file(run, record)).is_file():
+            shared_cache.store_objects(store, root, record.id, objects, run.plan.source.commit_time)

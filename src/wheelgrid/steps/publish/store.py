@@ -1,0 +1,187 @@
+"""Writing to a bucket so that faults and other publishers do no harm.
+
+Conditions are sent but never relied on: each write comes after a look, and is read back.
+"""
+
+import hashlib
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from wheelgrid.base.errors import InfrastructureError, PublishRefusedError, WheelgridError
+from wheelgrid.machine.progress import Emit, Notice, Transfer
+from wheelgrid.storage.backoff import Backoff
+from wheelgrid.storage.buckets.base import ABSENT, Bucket, ConflictError, Listing, MissingError, TransientError
+from wheelgrid.storage.reader import Reader, Stored
+from wheelgrid.storage.urls import Location
+
+PART_BYTES = 16 << 20
+PARTS_AT_ONCE = 4
+MAX_ROUNDS = 50
+
+
+class Store(Reader):
+    def __init__(self, bucket: Bucket, location: Location, backoff: Backoff, emit: Emit) -> None:
+        super().__init__(bucket, location, backoff)
+        self._bucket = bucket
+        self.emit = emit
+        self.written: set[str] = set()
+        # A file system has no keys that end in '/', and some servers turn out to have none.
+        self._keeps_folder_keys = location.scheme != "file"
+
+    def list(self, folder: str) -> Listing:
+        def once() -> Listing:
+            try:
+                return self._bucket.list(folder)
+            except MissingError:
+                raise TransientError("HTTP 404 in place of a listing") from None
+
+        return self.backoff.retry(f"list {self.location}{folder}", once)
+
+    def size(self, key: str) -> int | None:
+        return self.backoff.retry(f"look for {self.location}{key}", lambda: self._size(key))
+
+    def delete(self, key: str) -> None:
+        with suppress(MissingError):
+            self.backoff.retry(f"delete {self.location}{key}", lambda: self._bucket.delete(key))
+
+    def holds(self, key: str, path: Path, sha256: str) -> bool:
+        """Whether the key has this file's bytes already. Other bytes there are a refusal."""
+        size = self.size(key)
+        if size is not None and (size != path.stat().st_size or self.sha256(key) != sha256):
+            raise PublishRefusedError(
+                f"{self.location}{key} already holds other bytes, and is never overwritten.",
+                "Give the wheel a new version, or put {commit} in the destination.",
+            )
+        return size is not None
+
+    def upload(self, key: str, path: Path, sha256: str) -> None:
+        """Put a file under a key that was free, and check by reading it back."""
+        size = path.stat().st_size
+        self.emit(Transfer(path.name, 0, size))
+        # A conflict may be with this very upload, after a lost response. The digest decides.
+        with suppress(ConflictError, MissingError):
+            if size > PART_BYTES:
+                self._upload_in_parts(key, path, sha256)
+            else:
+                data = path.read_bytes()
+                _check_unchanged(path, hashlib.sha256(data).hexdigest(), sha256)
+                self._while_free(key, lambda: self._bucket.put(key, data, ABSENT))
+        if not self.holds(key, path, sha256):
+            raise InfrastructureError(f"{self.location}{key} is not there after its upload.", "Run it again.")
+        self.emit(Transfer(path.name, size, size))
+
+    def create(self, key: str, data: bytes) -> bytes:
+        """Write a small file unless there is one, and give the one that stands."""
+        return self.settle([key], lambda found: found[0] or data)
+
+    def write(self, key: str, data: bytes) -> None:
+        self.settle([key], lambda _: data)
+
+    def settle(self, keys: Sequence[str], wanted: Callable[[Sequence[bytes | None]], bytes]) -> bytes:
+        """Write until all `keys` hold what `wanted` makes of their content and of the bucket as it is then.
+
+        Whoever writes last also looks last, so the end is right even where conditions are ignored.
+        """
+        tried: dict[str, str] = {}
+        for round_number in range(MAX_ROUNDS):
+            found = {key: self.fetch(key) for key in keys if self._can_hold(key)}
+            data = wanted([stored.data if stored else None for stored in found.values()])
+            stale = {key: stored for key, stored in found.items() if not stored or stored.data != data}
+            if not stale:
+                return data
+            if any(_was_emptied(key, stored, data) for key, stored in stale.items()):
+                self._do_without_folder_keys()
+                continue
+            if round_number > 1:
+                self.backoff.pause(min(round_number - 2, 3))
+            for key, stored in stale.items():
+                version = stored.version if stored else ABSENT
+                # The same version twice: the service does not understand the condition.
+                expect = None if tried.get(key) == version else version
+                tried[key] = version
+                if self._put(key, data, expect) and key.endswith("/") and not self.read(key):
+                    self._do_without_folder_keys()
+        raise InfrastructureError(
+            f"{self.location}{keys[0]} did not keep what was written to it, in {MAX_ROUNDS} rounds.",
+            "Run it again when fewer jobs write there, and check that the endpoint is not a cache.",
+        )
+
+    def _can_hold(self, key: str) -> bool:
+        # BOS keeps this one name for its API, and a tag may well be called v1.
+        reserved = self.location.scheme == "bos" and key.lower() == "v1/"
+        return not key.endswith("/") or (self._keeps_folder_keys and not reserved)
+
+    def _put(self, key: str, data: bytes, expect: str | None) -> bool:
+        self.written.add(key)
+        try:
+            self.backoff.retry(f"write {self.location}{key}", lambda: self._bucket.put(key, data, expect))
+        except (ConflictError, MissingError):
+            return False
+        return True
+
+    def _do_without_folder_keys(self) -> None:
+        self._keeps_folder_keys = False
+        text = (
+            f"{self.location} keeps no page under a key that ends in '/'. "
+            "For --index-url, serve it through something that answers FOLDER/ with FOLDER/index.html."
+        )
+        self.emit(Notice(text, warning=True))
+
+    def _size(self, key: str) -> int | None:
+        try:
+            return self._bucket.size(key)
+        except MissingError:
+            return None
+
+    def _while_free(self, key: str, write: Callable[[], None]) -> None:
+        def once() -> None:
+            if self._size(key) is not None:
+                raise ConflictError
+            self.written.add(key)
+            write()
+
+        self.backoff.retry(f"write {self.location}{key}", once)
+
+    def _upload_in_parts(self, key: str, path: Path, sha256: str) -> None:
+        purpose = f"write {self.location}{key}"
+        upload = self.backoff.retry(purpose, lambda: self._bucket.start_upload(key))
+
+        def send(number: int, data: bytes) -> str:
+            return self.backoff.retry(purpose, lambda: self._bucket.put_part(key, upload, number, data))
+
+        try:
+            parts = self._send_parts(path, sha256, send)
+            self._while_free(key, lambda: self._bucket.finish_upload(key, upload, parts))
+        except BaseException:
+            # Parts that are left behind cost money.
+            with suppress(TransientError, MissingError, WheelgridError):
+                self._bucket.abort_upload(key, upload)
+            raise
+
+    def _send_parts(self, path: Path, sha256: str, send: Callable[[int, bytes], str]) -> Sequence[str]:
+        size, seen = path.stat().st_size, hashlib.sha256()
+        parts: list[str] = []
+        sending: deque[Future[str]] = deque()
+        with ThreadPoolExecutor(PARTS_AT_ONCE) as pool, path.open("rb") as file:
+            while data := file.read(PART_BYTES):
+                seen.update(data)
+                sending.append(pool.submit(send, len(parts) + len(sending) + 1, data))
+                if len(sending) == PARTS_AT_ONCE:
+                    parts.append(sending.popleft().result())
+                    self.emit(Transfer(path.name, len(parts) * PART_BYTES, size))
+            parts += [part.result() for part in sending]
+        _check_unchanged(path, seen.hexdigest(), sha256)
+        return parts
+
+
+def _was_emptied(key: str, stored: Stored | None, data: bytes) -> bool:
+    """SeaweedFS keeps the digest of a page under a key that ends in '/', but not the page."""
+    return key.endswith("/") and stored == Stored(b"", hashlib.md5(data, usedforsecurity=False).hexdigest())
+
+
+def _check_unchanged(path: Path, seen: str, expected: str) -> None:
+    if seen != expected:
+        raise PublishRefusedError(f"{path} changed while it was being published.", "Build it again.")

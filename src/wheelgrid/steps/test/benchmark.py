@@ -1,0 +1,52 @@
+"""Comparing a benchmark suite's times with a baseline from the same GPU model."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from wheelgrid.base.errors import CellError, ConfigError
+from wheelgrid.model.stored import Document
+from wheelgrid.steps.test.outcomes import CaseResult
+
+PROPERTY = "benchmark_seconds"
+
+
+class Baseline(Document):
+    # By GPU model, then by test.
+    seconds: dict[str, dict[str, float]] = {}
+
+
+def read_baseline(path: Path, name: str) -> Baseline:
+    try:
+        return Baseline.read(path) if path.exists() else Baseline()
+    except ConfigError as error:
+        raise CellError(error.problem.replace(str(path), name), "Replace it with a measured one.") from error
+
+
+def measured(outcomes: Sequence[CaseResult]) -> dict[str, float]:
+    times = {}
+    for outcome in (o for o in outcomes if PROPERTY in o.properties and o.outcome == "passed"):
+        try:
+            times[outcome.id] = float(str(outcome.properties[PROPERTY]))
+        except ValueError:
+            times[outcome.id] = math.nan
+        if not 0 < times[outcome.id] < math.inf:
+            raise CellError(f"{outcome.id} recorded {PROPERTY} = {outcome.properties[PROPERTY]!r}, which is no time.")
+    return times
+
+
+def judge(outcomes: Sequence[CaseResult], before: dict[str, float], tolerance: float) -> list[CaseResult]:
+    """The outcomes, with regressions failed. A test that the baseline lacks proves nothing, so it fails too."""
+    now = measured(outcomes)
+
+    def judged(outcome: CaseResult) -> CaseResult:
+        if outcome.id not in now:
+            return outcome
+        if outcome.id not in before:
+            return outcome.changed(outcome="failed", flaky=False, message="the baseline has no time for it")
+        if now[outcome.id] <= before[outcome.id] * (1 + tolerance):
+            return outcome
+        message = f"{now[outcome.id]:.3g} s against a baseline of {before[outcome.id]:.3g} s, beyond {tolerance:.0%}"
+        return outcome.changed(outcome="failed", flaky=False, message=message)
+
+    return [judged(outcome) for outcome in outcomes]

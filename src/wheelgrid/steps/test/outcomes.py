@@ -1,0 +1,53 @@
+"""The outcome of each test, and the JUnit file that merges them."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
+from xml.etree import ElementTree
+
+from wheelgrid.model.records import TestCounts
+from wheelgrid.model.stored import Value
+
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+class CaseResult(Value):
+    id: str
+    outcome: Literal["passed", "failed", "skipped"]
+    # It failed at first, and passed on a retry.
+    flaky: bool = False
+    seconds: float | None = None
+    message: str = ""
+    where: str = ""
+    text: str = ""
+    properties: dict[str, object] = {}
+
+
+def count(outcomes: Iterable[CaseResult]) -> TestCounts:
+    return TestCounts(**Counter("flaky" if outcome.flaky else outcome.outcome for outcome in outcomes))
+
+
+def junit_xml(suites: Mapping[str, Sequence[CaseResult]]) -> str:
+    root = ElementTree.Element("testsuites")
+    for name, outcomes in suites.items():
+        counts = count(outcomes)
+        totals = {"tests": len(outcomes), "failures": counts.failed, "errors": 0, "skipped": counts.skipped}
+        suite = ElementTree.SubElement(root, "testsuite", {key: str(n) for key, n in totals.items()}, name=name)
+        for outcome in outcomes:
+            _add_case(suite, outcome)
+    ElementTree.indent(root)
+    return _NOT_XML.sub("?", ElementTree.tostring(root, encoding="unicode")) + "\n"
+
+
+def _add_case(suite: ElementTree.Element, outcome: CaseResult) -> None:
+    path, _, name = outcome.id.partition("::")
+    classname = path.removesuffix(".py").replace("/", ".")
+    time = f"{outcome.seconds or 0:.3f}"
+    case = ElementTree.SubElement(suite, "testcase", classname=classname, name=name or path, time=time)
+    if outcome.properties:
+        properties = ElementTree.SubElement(case, "properties")
+        for key, value in outcome.properties.items():
+            ElementTree.SubElement(properties, "property", name=key, value=str(value))
+    if tag := "flakyFailure" if outcome.flaky else {"failed": "failure", "skipped": "skipped"}.get(outcome.outcome):
+        ElementTree.SubElement(case, tag, message=outcome.message).text = outcome.text

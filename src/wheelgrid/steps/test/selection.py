@@ -1,0 +1,75 @@
+"""Which files and tests a suite runs, and which its skip list takes out."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from wheelgrid.base.errors import CellError, ConfigError, suggest
+from wheelgrid.base.files import read_user_text
+from wheelgrid.base.globs import is_test_file, matching
+from wheelgrid.model.config.settings import Suite
+
+
+@dataclass(frozen=True)
+class Selection:
+    paths: list[str]
+    skipped_files: list[str]
+    # Entries that name tests, and so can be checked only against what pytest collects.
+    skipped_tests: list[str]
+    # Those of them that should match in this suite.
+    expected_skips: list[str]
+
+
+def select_tests(suite: Suite, source: Path, files: Sequence[str]) -> Selection:
+    paths = []
+    for written in suite.paths:
+        path, separator, inner = written.partition("::")
+        whole_files = suite.isolate == "file" or "*" in path or "?" in path
+        if whole_files and not separator and posixpath.normpath(path) not in files:
+            found = _test_files(matching([path], files))
+            if not found:
+                raise CellError(f"'{written}' holds no test_*.py or *_test.py file.", "Correct the suite's paths.")
+            paths += found
+        else:
+            paths.append(posixpath.normpath(path) + separator + inner)
+    within = set(matching([path.partition("::")[0] for path in paths], files))
+    skipped_files, skipped_tests, expected = set(), [], []
+    for entry in _read_skip_list(source, suite.skip_list):
+        path, separator, _ = entry.partition("::")
+        named = _files_named(path, files)
+        is_test_name = not named and not separator and re.fullmatch(r"[\w*]+(\[.*\])?", entry)
+        if not named and not is_test_name:
+            nearest = suggest(path, {posixpath.basename(f) if "/" not in path else f for f in _test_files(files)})
+            raise CellError(f"{suite.skip_list}: '{entry}' matches no file.", nearest)
+        if separator or is_test_name:
+            skipped_tests.append(entry)
+            expected.append((entry, named))
+        else:
+            skipped_files.update(named)
+    return Selection(
+        [path for path in dict.fromkeys(paths) if path not in skipped_files],
+        sorted(skipped_files & within),
+        skipped_tests,
+        [entry for entry, named in expected if (within - skipped_files).intersection(named)],
+    )
+
+
+def _test_files(files: Sequence[str]) -> list[str]:
+    return list(filter(is_test_file, files))
+
+
+def _files_named(name: str, files: Sequence[str]) -> list[str]:
+    """By path, by base name, or by base name without .py."""
+    python_files = [file for file in files if file.endswith(".py")]
+    return matching([name] if "/" in name else [f"**/{name}", f"**/{name}.py"], python_files)
+
+
+def _read_skip_list(source: Path, name: str | None) -> list[str]:
+    try:
+        lines = read_user_text(source / name).splitlines() if name else []
+    except ConfigError as error:
+        raise CellError(error.problem.replace(f"{source}/", ""), error.next_step) from error
+    entries = (re.sub(r"(^|\s)#.*", "", line).strip().removeprefix("./") for line in lines)
+    return [entry for entry in entries if entry]

@@ -1,0 +1,90 @@
+"""Testing a cell's wheel with each of its suites."""
+
+from contextlib import ExitStack
+from functools import cache, partial
+
+from wheelgrid.base.errors import CellError, InfrastructureError
+from wheelgrid.base.files import copy_atomically, sha256_of_file, write_atomically
+from wheelgrid.base.words import counted
+from wheelgrid.environment.context import Run
+from wheelgrid.environment.workdir import open_workplace
+from wheelgrid.machine.gpus import usable_gpus
+from wheelgrid.machine.retries import with_retries
+from wheelgrid.machine.steplog import StepLog
+from wheelgrid.model.records import Cell, CellRecord, Pin, Status, SuiteResult
+from wheelgrid.steps.test.outcomes import count, junit_xml
+from wheelgrid.steps.test.suite import SuiteRun, run_suite
+
+_FIND_A_GPU = "Run `wheelgrid test` on a GPU host."
+
+
+def test_wheel(run: Run, cell: Cell, record: CellRecord, framework: Pin | None, log: StepLog) -> CellRecord:
+    suites, folder = cell.settings.test.suites, run.folder.cell_folder(cell.id)
+    if not suites:
+        raise CellError("The matrix names no tests, so nothing proves this wheel.", "Set test.paths, or use --no-test.")
+    wheel = run.folder.wheel_file(record)
+    if not record.wheel or not wheel.is_file() or sha256_of_file(wheel) != record.wheel.sha256:
+        raise CellError(f"{wheel.name} is missing, or is not the wheel that was built.", "Build the cell again.")
+    gpus = usable_gpus(run.machine) if any(suite.gpus for suite in suites.values()) else []
+    runs: dict[str, SuiteRun] = {}
+    with ExitStack() as stack:
+        workplace = cache(lambda: stack.enter_context(open_workplace(run, cell, framework, log)))
+        for name, suite in suites.items():
+            log.say(f"==== Suite {name}")
+            lack = f"needs {counted(suite.gpus, 'GPU')}, and this host has {len(gpus) or 'none'} to use"
+            try:
+                if reason := cell.suites_left_out.get(name):
+                    runs[name] = SuiteRun(SuiteResult(status="not run", reason=reason))
+                elif len(gpus) >= suite.gpus:
+                    once = partial(run_suite, workplace(), record, name, gpus)
+                    runs[name] = with_retries(run.machine, cell.id, log, once)
+                    if (coverage := workplace().folder / "coverage" / "coverage.xml").exists():
+                        copy_atomically(coverage, folder / coverage.name)
+                elif suite.optional and run.plan.event != "push":
+                    runs[name] = SuiteRun(SuiteResult(status="not run", reason=lack))
+                else:
+                    raise InfrastructureError(f"The suite {name} {lack}.", _FIND_A_GPU)
+            except CellError as error:
+                runs[name] = SuiteRun(SuiteResult(status="failed", reason=str(error)))
+            except InfrastructureError as error:
+                runs[name] = SuiteRun(SuiteResult(status="error", reason=str(error)))
+            result = runs[name].result
+            log.say(f"==== Suite {name}: {result.status}{': ' + result.reason if result.reason else ''}")
+    write_atomically(
+        folder / "junit.xml", junit_xml({name: ran.outcomes for name, ran in runs.items() if ran.outcomes})
+    )
+    status, why = _verdict(run, cell, runs)
+    return record.changed(
+        status=status,
+        cause=why if status in ("failed", "error") else None,
+        reason=why if status == "untested" else None,
+        tests=count(outcome for ran in runs.values() for outcome in ran.outcomes),
+        suites={name: ran.result for name, ran in runs.items()},
+        suites_not_run=tuple(name for name, ran in runs.items() if ran.result.status in ("not run", "error")),
+    )
+
+
+def _verdict(run: Run, cell: Cell, runs: dict[str, SuiteRun]) -> tuple[Status, str | None]:
+    results = [ran.result for ran in runs.values()]
+    bad: tuple[Status, ...] = ("failed", "error")
+    for status in bad:
+        if reasons := [result.reason for result in results if result.status == status]:
+            return status, reasons[0]
+    if only := run.options.only_tests:
+        if not any(result.tests.passed + result.tests.flaky for result in results):
+            return (
+                "failed",
+                f"No test that ran is named {', '.join(only)}.\nWrite it as the record's failed_tests do.",
+            )
+        return "passed", None
+    if all(result.status == "passed" for result in results):
+        # A bare test name in a skip list may be meant for any suite, so only all of them together can tell.
+        matched = {entry for ran in runs.values() for entry, found in ran.loose_skips.items() if found}
+        if unused := [entry for ran in runs.values() for entry in ran.loose_skips if entry not in matched]:
+            return "failed", f"The skip list's '{unused[0]}' matches no file and no test.\nCorrect it, or take it out."
+    if any(result.status == "passed" for result in results):
+        return "passed", None
+    why = "; ".join(f"{name}: {ran.result.reason}" for name, ran in runs.items())
+    if cell.suites_left_out.keys() >= runs.keys():
+        return "untested", why
+    return "error", f"No suite could run ({why.splitlines()[0]}).\n{_FIND_A_GPU}"

@@ -1,0 +1,1 @@
+"""Buckets, and reading what was published to them."""

@@ -1,0 +1,108 @@
+"""What a storage service must offer. Each call is one try; retries and checks are the store's job."""
+
+import base64
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from wheelgrid.base.errors import ConfigError
+from wheelgrid.storage.urls import Location
+
+CHUNK_BYTES = 1 << 20
+TIMEOUT_SECONDS = 120
+# As the expected version of a key: nothing may be there yet.
+ABSENT = "*"
+
+
+class TransientError(Exception):
+    """Another try may work. The request may also have been carried out."""
+
+
+class ConflictError(Exception):
+    """The key does not hold the expected version."""
+
+
+class MissingError(Exception):
+    """There is no such key, or no such upload."""
+
+
+@dataclass(frozen=True)
+class Download:
+    version: str
+    size: int | None
+    chunks: Iterator[bytes]
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A folder's own files, each with its version, and its folders, by their bare names."""
+
+    files: dict[str, str]
+    folders: set[str]
+
+
+class Readable(Protocol):
+    def get(self, key: str) -> AbstractContextManager[Download]: ...
+
+
+class Bucket(Readable, Protocol):
+    """A service may ignore `expect`, and the condition on `finish_upload` that the key is free."""
+
+    def size(self, key: str) -> int: ...
+
+    def list(self, folder: str) -> Listing: ...
+
+    def put(self, key: str, data: bytes, expect: str | None) -> None: ...
+
+    def delete(self, key: str) -> None: ...
+
+    def start_upload(self, key: str) -> str: ...
+
+    def put_part(self, key: str, upload: str, number: int, data: bytes) -> str: ...
+
+    def finish_upload(self, key: str, upload: str, parts: Sequence[str]) -> None: ...
+
+    def abort_upload(self, key: str, upload: str) -> None: ...
+
+
+def content_type(key: str) -> str:
+    if key.endswith(("/", ".html")):
+        return "text/html"
+    return "application/json" if key.endswith(".json") else "application/octet-stream"
+
+
+def cache_control(key: str) -> str:
+    """Pages and notes change, so a cache in front of the bucket must ask each time."""
+    return "max-age=3600" if content_type(key) == "application/octet-stream" else "no-cache"
+
+
+def content_md5(data: bytes) -> str:
+    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+
+
+def error_for(location: Location, status: int, code: str | None) -> Exception:
+    """The service's own message is left out, because some repeat the request with its keys."""
+    answer = f"HTTP {status}" + (f" {code}" if code and code.isalpha() else "")
+    if code == "NoSuchBucket":
+        return ConfigError(f"The bucket {location} does not exist.", "Create it, or correct its name or endpoint.")
+    if status == 404:
+        return MissingError()
+    if status == 412:
+        return ConflictError()
+    if status in (200, 408, 409, 429) or status >= 500 or code in ("RequestTimeout", "BadDigest"):
+        return TransientError(answer)
+    if status in (401, 403):
+        return ConfigError(
+            f"{location} refused the storage keys ({answer}).",
+            "Check them and this machine's clock. They must be allowed to list, read, write and delete.",
+        )
+    return ConfigError(f"{location} refused a request ({answer}).", "Check the endpoint and the bucket's region.")
+
+
+def connection_error(error: BaseException) -> TransientError:
+    untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error)
+    return TransientError(
+        "the server's certificate is not trusted" if untrusted else f"no whole answer ({type(error).__name__})"
+    )

@@ -1,0 +1,137 @@
+"""Baidu Object Storage, through its own SDK."""
+
+import http.client
+import io
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from urllib.parse import urlsplit
+
+from baidubce import protocol
+from baidubce.auth.bce_credentials import BceCredentials
+from baidubce.bce_client_configuration import BceClientConfiguration
+from baidubce.exception import BceError
+from baidubce.retry.retry_policy import NoRetryPolicy
+from baidubce.services.bos.bos_client import BosClient
+
+from wheelgrid.base.errors import ConfigError
+from wheelgrid.machine.network import proxies_for
+from wheelgrid.storage.buckets import base
+from wheelgrid.storage.buckets.keys import Keys
+from wheelgrid.storage.urls import Location
+
+
+class BosBucket:
+    def __init__(self, location: Location, keys: Keys, environ: Mapping[str, str]) -> None:
+        assert location.endpoint
+        # The SDK's debug log holds the session token and the signing key.
+        logging.getLogger("baidubce").setLevel(logging.INFO)
+        secure = location.endpoint.startswith("https")
+        # Over plain http the SDK sends a proxy no host to forward to.
+        proxy = urlsplit(proxies_for(location.endpoint, environ).get("https", ""))
+        self._location = location
+        self._name = location.bucket
+        self._client = BosClient(
+            BceClientConfiguration(
+                credentials=BceCredentials(keys.access, keys.secret),
+                security_token=keys.token,
+                endpoint=location.endpoint,
+                protocol=protocol.HTTPS if secure else protocol.HTTP,
+                path_style_enable=not location.endpoint.endswith(".bcebos.com"),
+                connection_timeout_in_mills=base.TIMEOUT_SECONDS * 1000,
+                retry_policy=NoRetryPolicy(),
+                proxy_host=proxy.hostname,
+                proxy_port=(proxy.port or 80) if proxy.hostname else None,
+            )
+        )
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        # `from None` throughout: the SDK's errors carry whole tracebacks and the server's words.
+        try:
+            yield
+        except BceError as error:
+            if status := getattr(error, "status_code", None):
+                raise base.error_for(self._location, status, error.code) from None
+            raise base.connection_error(getattr(error, "last_error", error)) from None
+        except (OSError, http.client.HTTPException) as error:
+            raise base.connection_error(error) from None
+        except ValueError as error:
+            raise ConfigError(f"BOS cannot use {self._location}: {error}", "Correct the address.") from None
+
+    @contextmanager
+    def get(self, key: str) -> Iterator[base.Download]:
+        with self._translated():
+            response = self._client.get_object(self._name, key)
+
+        def chunks() -> Iterator[bytes]:
+            with self._translated():
+                while chunk := response.data.read(base.CHUNK_BYTES):
+                    yield chunk
+
+        with closing(response.data):
+            yield base.Download(response.metadata.etag or "", response.data.length, chunks())
+
+    def size(self, key: str) -> int:
+        with self._translated():
+            return int(self._client.get_object_meta_data(self._name, key).metadata.content_length)
+
+    def list(self, folder: str) -> base.Listing:
+        listing, marker = base.Listing({}, set()), None
+        while True:
+            with self._translated():
+                page = self._client.list_objects(self._name, prefix=folder, marker=marker, delimiter="/")
+            if page.is_truncated is None:
+                raise base.TransientError("an empty answer in place of a listing")
+            for item in page.contents or ():
+                if item.key != folder:
+                    listing.files[item.key.removeprefix(folder)] = item.etag or str(item.last_modified)
+            listing.folders.update(item.prefix[len(folder) : -1] for item in page.common_prefixes or ())
+            if not page.is_truncated:
+                return listing
+            marker = page.next_marker
+
+    def put(self, key: str, data: bytes, expect: str | None) -> None:
+        with self._translated():
+            self._client.put_object(
+                self._name,
+                key,
+                data,
+                len(data),
+                content_md5=base.content_md5(data),
+                content_type=base.content_type(key),
+                user_headers={"Cache-Control": base.cache_control(key)},
+                cond_read_write=_condition(expect),
+            )
+
+    def delete(self, key: str) -> None:
+        with self._translated():
+            self._client.delete_object(self._name, key)
+
+    def start_upload(self, key: str) -> str:
+        with self._translated():
+            return str(self._client.initiate_multipart_upload(self._name, key).upload_id)
+
+    def put_part(self, key: str, upload: str, number: int, data: bytes) -> str:
+        with self._translated():
+            response = self._client.upload_part(
+                self._name, key, upload, number, len(data), io.BytesIO(data), part_md5=base.content_md5(data)
+            )
+        return str(response.metadata.etag)
+
+    def finish_upload(self, key: str, upload: str, parts: Sequence[str]) -> None:
+        listed = [{"partNumber": number, "eTag": part} for number, part in enumerate(parts, 1)]
+        with self._translated():
+            self._client.complete_multipart_upload(
+                self._name, key, upload, listed, cond_read_write=_condition(base.ABSENT)
+            )
+
+    def abort_upload(self, key: str, upload: str) -> None:
+        with self._translated():
+            self._client.abort_multipart_upload(self._name, key, upload)
+
+
+def _condition(expect: str | None) -> dict[str, str] | None:
+    if not expect:
+        return None
+    return {"If-None-Match": "*"} if expect == base.ABSENT else {"If-Match": f'"{expect}"'}

@@ -1,0 +1,28 @@
+"""How to reach a service: its public address, and the region and certificates that the environment names."""
+
+from collections.abc import Mapping
+
+from wheelgrid.machine.network import system_authorities
+from wheelgrid.storage.urls import Location
+
+
+def aws_region(environ: Mapping[str, str]) -> str | None:
+    return environ.get("AWS_REGION") or environ.get("AWS_DEFAULT_REGION") or None
+
+
+def public_url(location: Location, environ: Mapping[str, str]) -> str:
+    """The bucket's root, without the last slash."""
+    if location.endpoint is None:
+        region = aws_region(environ)
+        host = f"s3.{region}.amazonaws.com" if region else "s3.amazonaws.com"
+        # A dot in the name would not fit the service's certificate.
+        return f"https://{host}/{location.bucket}" if "." in location.bucket else f"https://{location.bucket}.{host}"
+    scheme, host = location.endpoint.split("://")
+    if location.scheme == "bos" and host.endswith(".bcebos.com"):
+        return f"{scheme}://{location.bucket}.{host}" if host.count(".") == 2 else location.endpoint
+    return f"{location.endpoint}/{location.bucket}"
+
+
+def certificates(environ: Mapping[str, str]) -> str | None:
+    names = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE")
+    return next((environ[name] for name in names if environ.get(name)), system_authorities())

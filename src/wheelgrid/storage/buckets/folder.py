@@ -1,0 +1,127 @@
+"""The file system as a bucket. A key is a path without its first slash."""
+
+import fcntl
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from wheelgrid.base.errors import InfrastructureError
+from wheelgrid.base.files import remove_tree
+from wheelgrid.storage.buckets import base
+
+
+class FolderBucket:
+    @contextmanager
+    def get(self, key: str) -> Iterator[base.Download]:
+        with _reading(key) as path:
+            file = path.open("rb")
+
+        def chunks() -> Iterator[bytes]:
+            with _reading(key):
+                while chunk := file.read(base.CHUNK_BYTES):
+                    yield chunk
+
+        with file:
+            status = os.fstat(file.fileno())
+            yield base.Download(_version(status), status.st_size, chunks())
+
+    def size(self, key: str) -> int:
+        with _reading(key) as path:
+            return path.stat().st_size
+
+    def list(self, folder: str) -> base.Listing:
+        listing = base.Listing({}, set())
+        with suppress(base.MissingError), _reading(folder) as path:
+            for child in path.iterdir():
+                # Another publisher may take a file away in the meantime.
+                with suppress(FileNotFoundError):
+                    if _is_unfinished(child) or not child.name.isprintable():
+                        continue
+                    if child.is_dir():
+                        listing.folders.add(child.name)
+                    else:
+                        listing.files[child.name] = _version(child.stat())
+        return listing
+
+    def put(self, key: str, data: bytes, expect: str | None) -> None:
+        with _writing(key) as path, _becoming(path, expect) as unfinished:
+            unfinished.write_bytes(data)
+
+    def delete(self, key: str) -> None:
+        with _writing(key) as path:
+            path.unlink(missing_ok=True)
+
+    def start_upload(self, key: str) -> str:
+        with _writing(key) as path:
+            parts = _unfinished_beside(path)
+            parts.mkdir()
+        return parts.name
+
+    def put_part(self, key: str, upload: str, number: int, data: bytes) -> str:
+        with _writing(key) as path:
+            (path.with_name(upload) / str(number)).write_bytes(data)
+        return str(number)
+
+    def finish_upload(self, key: str, upload: str, parts: Sequence[str]) -> None:
+        with _writing(key) as path, _becoming(path, base.ABSENT) as unfinished, unfinished.open("wb") as whole:
+            for part in parts:
+                with (path.with_name(upload) / part).open("rb") as file:
+                    shutil.copyfileobj(file, whole, base.CHUNK_BYTES)
+        self.abort_upload(key, upload)
+
+    def abort_upload(self, key: str, upload: str) -> None:
+        remove_tree(Path("/", key).with_name(upload))
+
+
+def _version(status: os.stat_result) -> str:
+    return f"{status.st_ino:x}-{status.st_size:x}-{status.st_mtime_ns:x}"
+
+
+def _unfinished_beside(path: Path) -> Path:
+    return path.with_name(f".{uuid.uuid4().hex}.tmp")
+
+
+def _is_unfinished(path: Path) -> bool:
+    return path.name.startswith(".") and path.suffix == ".tmp"
+
+
+@contextmanager
+def _reading(key: str) -> Iterator[Path]:
+    try:
+        yield Path("/", key)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise base.MissingError from None
+    except OSError as error:
+        raise InfrastructureError(f"Cannot read /{key}: {error.strerror}.", "Check the folder.") from None
+
+
+@contextmanager
+def _writing(key: str) -> Iterator[Path]:
+    try:
+        path = Path("/", key)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield path
+    except OSError as error:
+        raise InfrastructureError(
+            f"Cannot write /{key}: {error.strerror}.", "Check the folder's permissions and free space."
+        ) from None
+
+
+@contextmanager
+def _becoming(path: Path, expect: str | None) -> Iterator[Path]:
+    unfinished = _unfinished_beside(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        yield unfinished
+        # Some network file systems lock no folders. They are then like a service that ignores conditions.
+        with suppress(OSError):
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        if expect and expect != (_version(path.stat()) if path.exists() else base.ABSENT):
+            raise base.ConflictError
+        unfinished.replace(path)
+    finally:
+        os.close(folder)
+        unfinished.unlink(missing_ok=True)

@@ -1,0 +1,54 @@
+"""Finding the storage keys."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from wheelgrid.base.errors import ConfigError
+from wheelgrid.storage.urls import Location
+
+# By scheme. The third of each is optional.
+KEY_VARIABLES = {
+    "bos": ("BOS_ACCESS_KEY_ID", "BOS_SECRET_ACCESS_KEY", "BOS_SESSION_TOKEN"),
+    "s3": ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Keys:
+    access: str
+    secret: str
+    token: str | None = None
+
+
+def find_keys(location: Location, environ: Mapping[str, str]) -> Keys | None:
+    """None where the caller has none to pass: a folder needs none, and boto3 renews those it finds itself."""
+    if location.scheme == "file":
+        return None
+    names = KEY_VARIABLES[location.scheme]
+    # A pasted secret often ends in a line break.
+    values = [environ.get(name, "").strip() for name in names]
+    for name, value in zip(names, values, strict=True):
+        if not (value.isascii() and value.isprintable()):
+            raise ConfigError(f"{name} holds a character that no key has.", "Set it again.")
+    missing = [name for name, value in zip(names[:2], values, strict=False) if not value]
+    if not missing:
+        return Keys(values[0], values[1], values[2] or None)
+    if location.scheme == "s3" and len(missing) == 2 and _boto3_finds_keys():
+        return None
+    raise ConfigError(
+        f"The keys for {location} are missing: set {' and '.join(missing)}.",
+        "Give them to the job that publishes, and to no other.",
+    )
+
+
+def _boto3_finds_keys() -> bool:
+    """Profiles and roles. This chain reads the process's own environment, and may ask the cloud host."""
+    import boto3
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    try:
+        return boto3.Session().get_credentials() is not None
+    except (BotoCoreError, ClientError) as error:
+        raise ConfigError(
+            f"boto3 could not load its keys ({type(error).__name__}).", "Check AWS_PROFILE and the AWS files."
+        ) from None

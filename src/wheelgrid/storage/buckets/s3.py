@@ -1,0 +1,133 @@
+"""Amazon S3 and the servers that speak its protocol, through boto3."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+from botocore.parsers import ResponseParserError
+from urllib3.exceptions import HTTPError
+
+from wheelgrid.base.errors import ConfigError
+from wheelgrid.machine.network import proxies_for
+from wheelgrid.storage.buckets import base
+from wheelgrid.storage.buckets.endpoints import aws_region, certificates, public_url
+from wheelgrid.storage.buckets.keys import Keys
+from wheelgrid.storage.urls import Location
+
+
+class S3Bucket:
+    def __init__(self, location: Location, keys: Keys | None, environ: Mapping[str, str]) -> None:
+        # botocore's debug log holds the session token.
+        logging.getLogger("botocore").setLevel(logging.INFO)
+        self._location = location
+        self._name = location.bucket
+        config = Config(
+            retries={"total_max_attempts": 1},
+            read_timeout=base.TIMEOUT_SECONDS,
+            # Servers other than AWS reject the newer checksums. Content-MD5 is sent in their place.
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+            s3={"addressing_style": "path" if location.endpoint else "auto"},
+            proxies=proxies_for(public_url(location, environ), environ),
+            ignore_configured_endpoint_urls=True,
+        )
+        try:
+            session = boto3.Session(keys.access, keys.secret, keys.token) if keys else boto3.Session()
+            self._client = session.client(
+                "s3",
+                endpoint_url=location.endpoint,
+                region_name=aws_region(environ) or session.region_name or "us-east-1",
+                verify=certificates(environ),
+                config=config,
+            )
+        except (BotoCoreError, ValueError) as error:
+            raise ConfigError(
+                f"boto3 cannot use {location}: {error}", "Check the endpoint and the AWS settings."
+            ) from None
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except ClientError as error:
+            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+            raise base.error_for(self._location, status, error.response.get("Error", {}).get("Code")) from None
+        except (BotoCoreError, ResponseParserError, HTTPError, OSError) as error:
+            raise base.connection_error(error) from None
+
+    @contextmanager
+    def get(self, key: str) -> Iterator[base.Download]:
+        with self._translated():
+            response = self._client.get_object(Bucket=self._name, Key=key)
+
+        def chunks() -> Iterator[bytes]:
+            with self._translated():
+                yield from response["Body"].iter_chunks(base.CHUNK_BYTES)
+
+        with closing(response["Body"]):
+            yield base.Download(response.get("ETag", "").strip('"'), response.get("ContentLength"), chunks())
+
+    def size(self, key: str) -> int:
+        with self._translated():
+            return int(self._client.head_object(Bucket=self._name, Key=key)["ContentLength"])
+
+    def list(self, folder: str) -> base.Listing:
+        listing = base.Listing({}, set())
+        pages = self._client.get_paginator("list_objects_v2")
+        with self._translated():
+            for page in pages.paginate(Bucket=self._name, Prefix=folder, Delimiter="/"):
+                for item in page.get("Contents", ()):
+                    if item["Key"] != folder:
+                        listing.files[item["Key"].removeprefix(folder)] = item["ETag"].strip('"')
+                listing.folders.update(item["Prefix"][len(folder) : -1] for item in page.get("CommonPrefixes", ()))
+        return listing
+
+    def put(self, key: str, data: bytes, expect: str | None) -> None:
+        condition = {"IfNoneMatch": "*"} if expect == base.ABSENT else {"IfMatch": f'"{expect}"'}
+        with self._translated():
+            self._client.put_object(
+                Bucket=self._name,
+                Key=key,
+                Body=data,
+                ContentMD5=base.content_md5(data),
+                ContentType=base.content_type(key),
+                CacheControl=base.cache_control(key),
+                **(condition if expect else {}),
+            )
+
+    def delete(self, key: str) -> None:
+        with self._translated():
+            self._client.delete_object(Bucket=self._name, Key=key)
+
+    def start_upload(self, key: str) -> str:
+        with self._translated():
+            response = self._client.create_multipart_upload(
+                Bucket=self._name, Key=key, ContentType=base.content_type(key)
+            )
+        return str(response["UploadId"])
+
+    def put_part(self, key: str, upload: str, number: int, data: bytes) -> str:
+        with self._translated():
+            response = self._client.upload_part(
+                Bucket=self._name,
+                Key=key,
+                UploadId=upload,
+                PartNumber=number,
+                Body=data,
+                ContentMD5=base.content_md5(data),
+            )
+        return str(response["ETag"])
+
+    def finish_upload(self, key: str, upload: str, parts: Sequence[str]) -> None:
+        listed = [{"PartNumber": number, "ETag": part} for number, part in enumerate(parts, 1)]
+        with self._translated():
+            self._client.complete_multipart_upload(
+                Bucket=self._name, Key=key, UploadId=upload, MultipartUpload={"Parts": listed}, IfNoneMatch="*"
+            )
+
+    def abort_upload(self, key: str, upload: str) -> None:
+        with self._translated():
+            self._client.abort_multipart_upload(Bucket=self._name, Key=key, UploadId=upload)

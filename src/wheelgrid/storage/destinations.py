@@ -1,0 +1,96 @@
+"""Where each cell's wheel goes, and which cells would meet there under one name."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from wheelgrid.base.errors import ConfigError
+from wheelgrid.model.records import Cell, CellRecord, Plan, Publication
+from wheelgrid.storage.urls import Address, parse_folder
+
+COLLISION_ADVICE = (
+    'Put {cuda} and {flavor} in the address, narrow the entry with `when`, or set local-version = "{cuda}" '
+    "under [package]. If the package versions itself by cell, hand it the cell in [build] env."
+)
+
+
+@dataclass(frozen=True)
+class Destination:
+    cell_id: str
+    to: Address
+    latest: Address | None
+    flat: bool
+
+    @property
+    def roots(self) -> list[Address]:
+        return [self.to, self.latest] if self.latest else [self.to]
+
+    def folder_in(self, root: Address, wheel_name: str) -> Address:
+        return root if self.flat else root / f"{project_of(wheel_name)}/"
+
+
+def project_of(wheel_name: str) -> str:
+    return re.sub(r"[_.]+", "-", wheel_name.split("-")[0]).lower()
+
+
+def find_destinations(publications: Sequence[Publication], environ: Mapping[str, str]) -> list[Destination]:
+    destinations = []
+    for publication in publications:
+        entry = publication.entry
+        for cell_id, text in publication.to.items():
+            to = parse_folder(text, entry.endpoint, environ)
+            alias = publication.latest.get(cell_id)
+            latest = parse_folder(alias, entry.endpoint, environ) if alias else None
+            if latest and latest.location != to.location:
+                raise ConfigError(
+                    f"The alias {latest} links to the wheels in {to}, so it must be in the same bucket.",
+                    "Change `latest` in the [[publish]] entry.",
+                )
+            destinations.append(Destination(cell_id, to, latest, entry.layout == "flat"))
+    _check_one_use_each(destinations)
+    return destinations
+
+
+def _check_one_use_each(destinations: list[Destination]) -> None:
+    uses: dict[Address, tuple[bool, bool]] = {}
+    for destination in destinations:
+        for position, root in enumerate(destination.roots):
+            use = (position > 0, destination.flat)
+            if uses.setdefault(root, use) != use:
+                raise ConfigError(
+                    f"{root} is both `to` and `latest`, or has two layouts; its pages can serve only one.",
+                    "Give each a folder of its own.",
+                )
+
+
+def foreseen_collisions(plan: Plan, destinations: Sequence[Destination]) -> Iterator[str]:
+    cells = {cell.id: cell for cell in plan.cells}
+    first: dict[object, str] = {}
+    for destination in destinations:
+        if cell := cells.get(destination.cell_id):
+            for root in destination.roots:
+                other = first.setdefault((root, _what_names_the_wheel(cell)), cell.id)
+                if other != cell.id:
+                    yield f"{other} and {cell.id} would put wheels of one name into {root}."
+
+
+def _what_names_the_wheel(cell: Cell) -> object:
+    """The tags, and each setting through which a matrix can give a package another name or version."""
+    package, build = cell.settings.package, cell.settings.build
+    return (
+        (cell.python, cell.arch),
+        re.sub(r"[-_.]+", ".", package.local_version or "").lower(),
+        (package.path, package.setup_script, package.version_command),
+        (build.command, build.before, frozenset(build.env.items()), frozenset(build.config_settings.items())),
+    )
+
+
+def collisions(records: Mapping[str, CellRecord], destinations: Sequence[Destination]) -> Iterator[str]:
+    first: dict[tuple[Address, str], tuple[str, str]] = {}
+    for destination in destinations:
+        record = records.get(destination.cell_id)
+        if record and (wheel := record.wheel):
+            for root in destination.roots:
+                other, sha256 = first.setdefault((root, wheel.name), (record.id, wheel.sha256))
+                if sha256 != wheel.sha256:
+                    yield f"{other} and {record.id} made different wheels named {wheel.name} for {root}."

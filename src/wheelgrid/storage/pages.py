@@ -1,0 +1,110 @@
+"""Simple-index pages: writing them, and reading back ours and other tools'."""
+
+import re
+from collections.abc import Iterable
+from html import escape
+from html.parser import HTMLParser
+from urllib.parse import unquote
+
+from wheelgrid.base.errors import ConfigError
+from wheelgrid.model.stored import FORMAT, Value
+
+PAGE = "index.html"
+
+
+class Link(Value):
+    name: str
+    href: str
+    sha256: str | None = None
+    requires_python: str | None = None
+    metadata_sha256: str | None = None
+    yanked: str | None = None
+    # The rest is wheelgrid's own. `order` grows with each publication to the page.
+    cells: tuple[str, ...] = ()
+    order: int = 0
+    # The version of the file that these facts came from, so that it need not be read again.
+    stamp: str | None = None
+
+
+def page_keys(folder: str) -> list[str]:
+    """A web server answers FOLDER/ with its index.html; a bare bucket needs a key of that very name."""
+    return [folder + PAGE, folder] if folder else [PAGE]
+
+
+def render_page(links: Iterable[Link]) -> bytes:
+    lines = [
+        "<!DOCTYPE html>",
+        '<html><head><meta charset="utf-8"><title>Links</title>',
+        '<meta name="pypi:repository-version" content="1.0">',
+        f'<meta name="wheelgrid:format" content="{FORMAT}">',
+        "</head><body>",
+        *(_anchor(link) for link in sorted(links, key=lambda link: link.name)),
+        "</body></html>\n",
+    ]
+    return "\n".join(lines).encode()
+
+
+def _anchor(link: Link) -> str:
+    metadata = f"sha256={link.metadata_sha256}" if link.metadata_sha256 else None
+    attributes = {
+        "href": link.href + (f"#sha256={link.sha256}" if link.sha256 else ""),
+        "data-requires-python": link.requires_python,
+        "data-core-metadata": metadata,
+        "data-dist-info-metadata": metadata,
+        "data-yanked": link.yanked,
+        "data-wheelgrid-cells": " ".join(link.cells) or None,
+        "data-wheelgrid-order": str(link.order) if link.order else None,
+        "data-wheelgrid-stamp": link.stamp,
+    }
+    written = " ".join(f'{name}="{escape(value)}"' for name, value in attributes.items() if value is not None)
+    return f"<a {written}>{escape(link.name)}</a><br>"
+
+
+def parse_page(page: bytes | None, origin: str) -> dict[str, Link]:
+    """The links, by the name that each ends in."""
+    parser = _Parser()
+    try:
+        parser.feed((page or b"").decode(errors="replace"))
+    except AssertionError:
+        raise ConfigError(f"The page of {origin} is not HTML.", "Remove it; a push writes a new one.") from None
+    if parser.format > FORMAT:
+        raise ConfigError(
+            f"The page of {origin} has format {parser.format}, and this wheelgrid reads up to {FORMAT}.",
+            "Upgrade wheelgrid.",
+        )
+    return parser.links
+
+
+class _Parser(HTMLParser):
+    def __init__(self) -> None:
+        super().__init__()
+        self.links: dict[str, Link] = {}
+        self.format = 0
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        found = {name: value or "" for name, value in attrs}
+        if tag == "meta" and found.get("name") == "wheelgrid:format":
+            self.format = _number(found.get("content"))
+        href, _, fragment = found.get("href", "").partition("#")
+        name = unquote(href.partition("?")[0].rstrip("/").rpartition("/")[2])
+        if tag == "a" and name:
+            self.links[name] = Link(
+                name=name,
+                href=href,
+                sha256=_sha256(fragment),
+                requires_python=found.get("data-requires-python"),
+                metadata_sha256=_sha256(found.get("data-core-metadata") or found.get("data-dist-info-metadata")),
+                yanked=found.get("data-yanked"),
+                cells=tuple(found.get("data-wheelgrid-cells", "").split()),
+                order=_number(found.get("data-wheelgrid-order")),
+                stamp=found.get("data-wheelgrid-stamp"),
+            )
+
+
+def _sha256(text: str | None) -> str | None:
+    match = re.fullmatch(r"sha256=([0-9a-f]{64})", (text or "").lower())
+    return match[1] if match else None
+
+
+def _number(text: str | None) -> int:
+    return int(text) if text and re.fullmatch(r"[0-9]{1,18}", text) else 0

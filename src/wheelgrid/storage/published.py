@@ -1,0 +1,93 @@
+"""Finding a cell's last published wheel, with no keys and no right to list the bucket."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from wheelgrid.base.errors import CellError
+from wheelgrid.base.files import write_atomically
+from wheelgrid.model.records import Cell, CellRecord, Publication
+from wheelgrid.storage import sidecars
+from wheelgrid.storage.backoff import PATIENT, Backoff
+from wheelgrid.storage.destinations import project_of
+from wheelgrid.storage.pages import PAGE, Link, parse_page
+from wheelgrid.storage.reader import DigestError, Reader, open_reader
+from wheelgrid.storage.urls import parse_folder
+
+_WHEEL_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+!-]*\.whl")
+
+
+@dataclass(frozen=True)
+class _Found:
+    key: str
+    name: str
+    sha256: str
+    order: int
+
+
+def fetch_last_published(
+    publication: Publication, cell: Cell, environ: Mapping[str, str], into: Path, *, backoff: Backoff = PATIENT
+) -> Path:
+    text = publication.latest.get(cell.id) or publication.to.get(cell.id)
+    if text is None:
+        raise CellError(f"The [[publish]] entry does not select {cell.id}.", "Check the entry's `when`.")
+    root = parse_folder(text, publication.entry.endpoint, environ)
+    reader = open_reader(root.location, environ, backoff)
+    if publication.entry.layout == "flat":
+        folders = [root.key]
+    else:
+        names = _read_page(reader, root.key)
+        folders = [f"{root.key}{name}/" for name in names if re.fullmatch(r"[a-z0-9][a-z0-9-]*", name)]
+    wheels = [wheel for folder in folders for wheel in _wheels_of(reader, folder, cell.id)]
+    newest = {project_of(wheel.name): wheel for wheel in sorted(wheels, key=lambda wheel: wheel.order)}
+    candidates = list(newest.values())
+    if not candidates:
+        raise CellError(
+            f"{root} lists no wheel that wheelgrid published for {cell.id}.",
+            "Publish one from a push first, and check that anyone may read the bucket.",
+        )
+    if len(candidates) > 1:
+        candidates = [wheel for wheel in candidates if _package_path(reader, wheel) == cell.settings.package.path]
+    if len(candidates) != 1:
+        raise CellError(
+            f"{root} holds several packages for {cell.id}: {', '.join(sorted(newest))}.",
+            "Give this one a `latest` alias of its own.",
+        )
+    return _download(reader, candidates[0], into)
+
+
+def _read_page(reader: Reader, folder: str) -> dict[str, Link]:
+    return parse_page(reader.read(folder + PAGE), f"{reader.location}{folder}")
+
+
+def _wheels_of(reader: Reader, folder: str, cell_id: str) -> Iterator[_Found]:
+    for link in _read_page(reader, folder).values():
+        if cell_id in link.cells and link.sha256 and link.yanked is None and _WHEEL_NAME.fullmatch(link.name):
+            key = posixpath.normpath(f"/{folder}{unquote(link.href)}").lstrip("/")
+            yield _Found(key, link.name, link.sha256, link.order)
+
+
+def _package_path(reader: Reader, wheel: _Found) -> str | None:
+    record = reader.read_document(CellRecord, wheel.key + sidecars.RECORD)
+    return record.settings.package.path if record else None
+
+
+def _download(reader: Reader, wheel: _Found, into: Path) -> Path:
+    address = f"{reader.location}{wheel.key}"
+    try:
+        if not reader.save(wheel.key, wheel.sha256, into / wheel.name):
+            raise CellError(f"{address} is listed, but is gone or not public.", "Publish again from a push.")
+    except DigestError:
+        raise CellError(f"{address} differs from the hash on its index page.", "Find out what overwrote it.") from None
+    found = {suffix: reader.read(wheel.key + suffix) for suffix in sidecars.SUFFIXES}
+    record, lock = found[sidecars.RECORD], found[sidecars.LOCK]
+    head = reader.parse(sidecars.RecordHead, wheel.key + sidecars.RECORD, record) if record else None
+    if not (head and lock and head.belongs_to(wheel.sha256, lock)):
+        del found[sidecars.RECORD], found[sidecars.LOCK]
+    for suffix, data in found.items():
+        if data is not None:
+            write_atomically(into / (wheel.name + suffix), data)
+    return into / wheel.name
