@@ -23,11 +23,12 @@ def tests(session: nox.Session) -> None:
 
 @nox.session(default=False, reuse_venv=True)
 def lint(session: nox.Session) -> None:
-    """ruff on all code, and mypy on the source."""
+    """ruff on all code, mypy on the source, and import-linter on its layers."""
     install(session, "run", "dev")
     session.run("ruff", "check", ".", "scripts/nox")
     session.run("ruff", "format", "--check", ".", "scripts/nox")
     session.run("mypy")
+    session.run("lint-imports", "--no-cache", "--no-logo")
 
 
 @nox.session(default=False, venv_backend="none")
