@@ -16,7 +16,7 @@ import nox
 
 from wheelgrid.base.errors import NothingToRunError, StoppedError, WheelgridError
 from wheelgrid.base.files import write_atomically
-from wheelgrid.cli.main import carry_out, command_named, parse
+from wheelgrid.cli.main import command_named, execute, parse
 from wheelgrid.cli.parser import make_parser
 from wheelgrid.cli.screen import Screen
 from wheelgrid.machine.cache.store import cache_root
@@ -127,7 +127,7 @@ class _Sessions:
 
     def run_command(self, session: nox.Session, words: list[str], fixed: Sequence[str] = ()) -> None:
         own_folder = words != ["run"]
-        if exit_code := self._carry_out(session, words, fixed, command_named(words[0]), own_folder=own_folder):
+        if exit_code := self._execute(session, words, fixed, command_named(words[0]), own_folder=own_folder):
             session.error(f"wheelgrid ended with exit code {exit_code}")
 
     def run_cell(self, session: nox.Session, cell: str, *, build: bool) -> None:
@@ -136,7 +136,7 @@ class _Sessions:
             cells = [c for c in _selected_with(session, cell) if c not in self._records and c not in self._excuses]
             command = partial(self._run_cells, cells, build)
             fresh = not build and not Path(os.environ["WHEELGRID_RUN"], "plan.json").exists()
-            exit_code = self._carry_out(session, ["run" if build else "test"], (), command, own_folder=fresh)
+            exit_code = self._execute(session, ["run" if build else "test"], (), command, own_folder=fresh)
             for other in cells:
                 self._excuses.setdefault(other, (f"wheelgrid ended with exit code {exit_code}", True))
         record = self._records.get(cell)
@@ -169,7 +169,7 @@ class _Sessions:
         self._records |= {record.id: record for record in outcome.records}
         return finish(arguments, screen, outcome)
 
-    def _carry_out(
+    def _execute(
         self,
         session: nox.Session,
         words: list[str],
@@ -187,7 +187,7 @@ class _Sessions:
             source = ["--source", str(self._checkout), "--matrix", str(self._matrix_file)]
             arguments = parse(make_parser(), [*words, *source, *session.posargs, *fixed])
             replay = f"{environ.get('WHEELGRID_NOX', 'nox')} -s repro --"
-            exit_code = carry_out(arguments, command, environ, replay)
+            exit_code = execute(arguments, command, environ, replay)
         if exit_code == StoppedError.exit_code:
             raise KeyboardInterrupt
         return exit_code

@@ -152,7 +152,7 @@ class BosServer(LoopbackServer):
         self.page_size = page_size
         self.objects: dict[str, StoredObject] = {}
         self.uploads: dict[str, dict[int, bytes]] = {}
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def store(self, key: str, data: bytes, content_type: str = "application/octet-stream") -> None:
         self.objects[key] = StoredObject(data, content_type, hashlib.md5(data).hexdigest())
@@ -167,7 +167,7 @@ class BosServer(LoopbackServer):
         md5 = request.headers.get("content-md5")
         if md5 and base64.b64decode(md5) != hashlib.md5(body).digest():
             return _error(400, "BadDigest")
-        with self._turn:
+        with self._lock:
             if not request.key:
                 return self._list(request.query)
             if "uploads" in request.query or "uploadId" in request.query:

@@ -16,7 +16,7 @@ def is_storage_key(name: str) -> bool:
     return bool(_STORAGE_KEY_NAME.fullmatch(name))
 
 
-def without_passwords(text: str) -> str:
+def without_credentials(text: str) -> str:
     return _PASSWORD_IN_URL.sub("", text)
 
 
@@ -35,4 +35,4 @@ class Redactor:
         for value in self.values:
             text = text.replace(value, "***")
         # Bytes that are not UTF-8 reach here as surrogates, which no file or terminal takes.
-        return without_passwords(text).encode(errors="backslashreplace").decode()
+        return without_credentials(text).encode(errors="backslashreplace").decode()

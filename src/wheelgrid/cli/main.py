@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         argcomplete.autocomplete(parser)
     arguments = parse(parser, argv)
-    exit_code = carry_out(arguments, command_named(arguments.command), dict(os.environ))
+    exit_code = execute(arguments, command_named(arguments.command), dict(os.environ))
     if exit_code == StoppedError.exit_code:
         # Containers and processes are gone by now; Python would still wait for a thread on a silent socket.
         os._exit(exit_code)
@@ -65,7 +65,7 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argpar
     return arguments
 
 
-def carry_out(
+def execute(
     arguments: argparse.Namespace, command: "Command", environ: dict[str, str], replay_command: str = "wheelgrid repro"
 ) -> int:
     from wheelgrid.cli.screen import Screen

@@ -30,7 +30,7 @@ class Screen:
         self._stream = sys.stderr if as_json else sys.stdout
         self._is_terminal = self._stream.isatty() and environ.get("TERM") != "dumb"
         self._redact = Redactor.of(environ)
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         self._steps: dict[str, tuple[str, float]] = {}
         self._transfers: dict[str, tuple[Transfer, float]] = {}
         self._live: Live | None = None
@@ -56,7 +56,7 @@ class Screen:
     def say(self, *parts: str | tuple[str, str]) -> None:
         """One line, from plain parts and (text, style) parts."""
         styled = [(self.as_text(p), "") if isinstance(p, str) else (self.as_text(p[0]), p[1]) for p in parts]
-        with self._turn:
+        with self._lock:
             if self._is_terminal:
                 from rich.text import Text
 
@@ -87,7 +87,7 @@ class Screen:
             self.answer({"error": error.problem, "next_step": error.next_step, "exit_code": error.exit_code})
 
     def show(self, event: Progress) -> None:
-        with self._turn:
+        with self._lock:
             match event:
                 case Notice(text, cell, warning):
                     self.say((f"{'warning: ' * warning}{cell + ': ' if cell else ''}{text}", "yellow" * warning))

@@ -34,16 +34,16 @@ def obtain_unpacked(
         unpack(wheels[pin], entry)
         return entry
 
-    # Always in the same order, so that two cells cannot wait for each other's turns.
+    # Always in the same order, so that two cells cannot wait for each other's locks.
     missing = sorted((pin for pin, entry in found.items() if not entry), key=lambda pin: _key(cell, pin))
     wheels = dict(zip(missing, machine.in_parallel(fetch, missing), strict=True))
-    with ExitStack() as turns:
+    with ExitStack() as locks:
         for pin in missing:
-            with ExitStack() as turn:
-                turn.enter_context(machine.cache.turn(f"{_KIND}-{_key(cell, pin)}"))
+            with ExitStack() as lock:
+                lock.enter_context(machine.cache.lock(f"{_KIND}-{_key(cell, pin)}"))
                 found[pin] = find_unpacked(machine, cell, pin)
                 if not found[pin]:
-                    turns.push(turn.pop_all())
+                    locks.push(lock.pop_all())
         missing = [pin for pin in missing if not found[pin]]
         fresh = dict(zip(missing, machine.in_parallel(unpack_one, missing), strict=True))
         entries = [entry or fresh[pin] for pin, entry in found.items()]

@@ -62,7 +62,7 @@ class Work:
 
 
 @dataclass(frozen=True, repr=False)
-class Workplace:
+class WorkDir:
     run: Run
     cell: Cell
     framework: Pin | None
@@ -200,11 +200,11 @@ class ShellClosed(Exception):
 
 
 @contextmanager
-def open_workplace(run: Run, cell: Cell, framework: Pin | None, log: StepLog) -> Iterator[Workplace]:
+def open_workdir(run: Run, cell: Cell, framework: Pin | None, log: StepLog) -> Iterator[WorkDir]:
     with run.machine.cache.scratch(plain_path=run.runtime.name == "host") as folder:
         patch = run.folder.cell_folder(cell.id) / run.folder.patch_file.name
         copy_source(run.checkout, run.plan.source, patch, folder / "source")
-        yield Workplace(run, cell, framework, folder, log)
+        yield WorkDir(run, cell, framework, folder, log)
 
 
 def _least_glibc_minor(pin: Pin) -> int:

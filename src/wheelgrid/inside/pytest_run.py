@@ -17,7 +17,7 @@ from .processes import end_descendants, send
 from .workspace import Workspace, say
 
 Outcome = dict[str, Any]
-_log_turn = threading.Lock()
+_log_lock = threading.Lock()
 
 
 @dataclass
@@ -65,7 +65,7 @@ def attempt(workspace: Workspace, arguments: list[str], env: dict[str, str], set
         )
         _watch(process, folder, result, job["timeout"])
         output.seek(0)
-        with _log_turn:
+        with _log_lock:
             say(output.read().decode(errors="replace"))
     if job["command"]:
         # The command's own report is what counts; the events only name a test that it lost.

@@ -35,7 +35,7 @@ class Machine:
 
     @cached_property
     def redact(self) -> Redactor:
-        passwords = {f"PASSWORD_{host}": login.rpartition(":")[2] for host, login in self.network.logins.items()}
+        passwords = {f"PASSWORD_{host}": login.rpartition(":")[2] for host, login in self.network.credentials.items()}
         return Redactor.of({**self.environ, **self.runner.env, **passwords})
 
     @property

@@ -1,4 +1,4 @@
-"""Reading over HTTP, through this machine's proxy, certificates and logins."""
+"""Reading over HTTP, through this machine's proxy, certificates and credentials."""
 
 import configparser
 import os
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from wheelgrid.base.errors import CellError, InfrastructureError
-from wheelgrid.base.secrets import without_passwords
+from wheelgrid.base.secrets import without_credentials
 from wheelgrid.model.config.runner import Runner
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def as_url(address: str, checkout: Path) -> str:
     return address if re.match(r"(https?|file)://", address) else (checkout / address).resolve().as_uri()
 
 
-def system_authorities() -> str | None:
+def system_ca_bundle() -> str | None:
     """Those that uv and git trust too. requests has a list of its own, which lacks a company's authority."""
     return next(filter(os.path.isfile, _SYSTEM_BUNDLES), None)
 
@@ -69,12 +69,12 @@ def _covers(entry: str, target: SplitResult) -> bool:
 
 @dataclass(frozen=True, repr=False)
 class Network:
-    """Stored addresses never hold a password; `logins` puts it back, by host, when one is used."""
+    """Stored addresses never hold a password; `credentials` puts it back, by host, when one is used."""
 
     proxies: Mapping[str, str] = field(default_factory=dict)
     ca_bundle: str | None = None
     mirror: str | None = None
-    logins: Mapping[str, str] = field(default_factory=dict)
+    credentials: Mapping[str, str] = field(default_factory=dict)
     _sessions: threading.local = field(default_factory=threading.local, compare=False)
 
     @classmethod
@@ -84,7 +84,7 @@ class Network:
         return cls(
             runner.proxy_variables() or {name: environ[name] for name in _PROXY_VARIABLES if name in environ},
             runner.ca_bundle or environ.get("REQUESTS_CA_BUNDLE") or environ.get("SSL_CERT_FILE"),
-            mirror and without_passwords(mirror),
+            mirror and without_credentials(mirror),
             {host: login for login, _, host in places if login},
         )
 
@@ -94,8 +94,8 @@ class Network:
 
         return self.mirror or PYPI_SIMPLE_ENDPOINT
 
-    def with_login(self, url: str) -> str:
-        login = self.logins.get(urlsplit(url).netloc)
+    def with_credentials(self, url: str) -> str:
+        login = self.credentials.get(urlsplit(url).netloc)
         return url.replace("://", f"://{login}@", 1) if login else url
 
     def get(self, url: str, headers: Mapping[str, str] = {}) -> "requests.Response | None":
@@ -109,12 +109,12 @@ class Network:
             proxies = {"no_proxy": target.hostname or ""}
         try:
             response = self._session().get(
-                self.with_login(url),
+                self.with_credentials(url),
                 headers=dict(headers),
                 stream=True,
                 timeout=TIMEOUT_SECONDS,
                 proxies=proxies,
-                verify=self.ca_bundle or system_authorities() or True,
+                verify=self.ca_bundle or system_ca_bundle() or True,
             )
         except requests.exceptions.SSLError as error:
             raise InfrastructureError(
@@ -164,4 +164,4 @@ def _configured_mirror(environ: Mapping[str, str]) -> str | None:
 def _root_cause(error: BaseException) -> str:
     while (deeper := error.__cause__ or error.__context__) is not None:
         error = deeper
-    return without_passwords(getattr(error, "strerror", None) or str(error))
+    return without_credentials(getattr(error, "strerror", None) or str(error))

@@ -1,4 +1,4 @@
-"""Trying again after the machine's faults. The package's would only fail again, or be hidden."""
+"""Retrying after the machine's faults. The package's would only fail again, or be hidden."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -22,8 +22,8 @@ def with_retries(
             raise
         except InfrastructureError as error:
             machine.check_stop()
-            machine.emit(Notice(f"Trying again after: {machine.redact(error.problem).splitlines()[0]}", cell_id))
-            log.say(f"==== Trying again after: {error.problem}")
+            machine.emit(Notice(f"Retrying after: {machine.redact(error.problem).splitlines()[0]}", cell_id))
+            log.say(f"==== Retrying after: {error.problem}")
             machine.stop.wait(1)
     return _once(work)
 

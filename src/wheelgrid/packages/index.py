@@ -11,7 +11,7 @@ from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel
 from packaging.version import Version
 
 from wheelgrid.base.errors import CellError, InfrastructureError
-from wheelgrid.base.secrets import without_passwords
+from wheelgrid.base.secrets import without_credentials
 from wheelgrid.machine.network import Network, local_path
 from wheelgrid.model.axes import python_tag
 from wheelgrid.model.records import Pin
@@ -72,7 +72,7 @@ def link_to(
             name=name,
             version=str(version),
             filename=filename,
-            url=without_passwords(urldefrag(url).url),
+            url=without_credentials(urldefrag(url).url),
             sha256=sha256 and sha256.lower(),
             uploaded=uploaded,
         )

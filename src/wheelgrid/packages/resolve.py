@@ -91,8 +91,8 @@ def _run_uv(machine: Machine, needs: Needs, scratch: Path) -> str:
         "UV_CACHE_DIR": str(machine.cache.folder("uv")),
         "UV_SYSTEM_CERTS": "1",
         "UV_HTTP_TIMEOUT": "180",
-        "UV_INDEX": " ".join(map(network.with_login, indexes)),
-        "UV_DEFAULT_INDEX": network.with_login(network.mirror or ""),
+        "UV_INDEX": " ".join(map(network.with_credentials, indexes)),
+        "UV_DEFAULT_INDEX": network.with_credentials(network.mirror or ""),
         "SSL_CERT_FILE": network.ca_bundle or "",
         "NO_COLOR": "1",
     }

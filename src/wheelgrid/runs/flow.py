@@ -87,18 +87,18 @@ def build(planned: Planned, *, then_test: bool, options: Options | None = None) 
             return Task("build", cell)
         return Task("test", cell) if then_test and record.status != "passed" else None
 
-    return _carry_out(planned, first_task, then_test, options)
+    return _execute(planned, first_task, then_test, options)
 
 
 def test(planned: Planned) -> Outcome:
     if not planned.folder.lock_file.is_file():
         raise ConfigError(f"Nothing has been built in {planned.folder.path}.", "Run `wheelgrid build` first.")
-    return _carry_out(planned, lambda cell, record: Task("test", cell) if record and record.built else None, True)
+    return _execute(planned, lambda cell, record: Task("test", cell) if record and record.built else None, True)
 
 
 def test_wheels(planned: Planned, wheel_for: Callable[[Cell], Path], options: Options | None = None) -> Outcome:
     """Audits and tests wheels that were built elsewhere."""
-    return _carry_out(planned, lambda cell, _: Task("build", cell, wheel_for(cell)), True, options)
+    return _execute(planned, lambda cell, _: Task("build", cell, wheel_for(cell)), True, options)
 
 
 def plan_for_wheel(request: Request, wheel: Path) -> Planned:
@@ -146,7 +146,7 @@ def _wheel_is_there(planned: Planned, record: CellRecord) -> bool:
     return record.wheel.key is not None and path.is_file() and sha256_of_file(path) == record.wheel.sha256
 
 
-def _carry_out(
+def _execute(
     planned: Planned,
     first_task: Callable[[Cell, CellRecord | None], Task | None],
     then_test: bool,

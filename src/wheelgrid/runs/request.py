@@ -153,7 +153,7 @@ def plan_run(request: Request) -> Planned:
                 folder.summarize(plan)
                 for note in plan.notes:
                     request.emit(Notice(note))
-                machine = request.machine(plan.event, matrix.addresses())
+                machine = request.machine(plan.event, matrix.urls())
                 return Planned(request, folder, plan, plan.selected, checkout, event, machine)
     return _join(request, folder, checkout, event, snapshot, matrix)
 
@@ -182,7 +182,7 @@ def _make_plan(
     gated = "when-changed" in str(matrix.written())
     changes = find_changes(checkout, snapshot, event, request.base) if gated else Changes(doubt="nothing is gated")
     pins = read_image_pins(matrix_file)
-    plan = make_plan(matrix.without_passwords(), origin, event, snapshot, changes, request.cells, pins)
+    plan = make_plan(matrix.without_credentials(), origin, event, snapshot, changes, request.cells, pins)
     return plan.changed(selected=tuple(c for c in plan.selected if not request.among or c in request.among))
 
 
@@ -201,7 +201,7 @@ def _join(
     fresh = "Use a new --run-dir; add --lock with this one's lock.json to keep its versions."
     if snapshot and not is_same_source(plan.source, snapshot.source):
         raise ConfigError(f"{folder.path} holds a run of another commit, or of other uncommitted changes.", fresh)
-    if matrix and matrix.without_passwords().digest() != plan.matrix_sha256:
+    if matrix and matrix.without_credentials().digest() != plan.matrix_sha256:
         raise ConfigError(f"{folder.path} holds a run of another matrix.", fresh)
     if snapshot:
         _check_same_event(request, folder, event)
@@ -209,8 +209,8 @@ def _join(
     chooses = request.cells or (request.among and snapshot)
     selected = select_cells(ids, request.cells, plan.event) if chooses else plan.selected
     if not matrix and (checkout / plan.matrix_file).is_file():
-        # Only for the logins in its addresses, which the plan does not hold.
+        # Only for the credentials in its addresses, which the plan does not hold.
         with suppress(ConfigError):
             matrix = read_matrix(checkout / plan.matrix_file)
-    machine = request.machine(plan.event, matrix.addresses() if matrix else ())
+    machine = request.machine(plan.event, matrix.urls() if matrix else ())
     return Planned(request, folder, plan, selected, checkout, event, machine)

@@ -34,9 +34,9 @@ def examine(request: Request) -> Iterator[Check]:
     checkout, matrix_file = found
     matrix, name = read_matrix(matrix_file), matrix_name(matrix_file, checkout)
     snapshot, changes = take_snapshot(checkout), Changes(doubt="every suite counts")
-    plan = make_plan(matrix.without_passwords(), name, event, snapshot, changes, request.cells)
+    plan = make_plan(matrix.without_credentials(), name, event, snapshot, changes, request.cells)
     cells = [cell for cell in plan.cells if cell.id in plan.selected]
-    machine = request.machine(event.kind, matrix.addresses())
+    machine = request.machine(event.kind, matrix.urls())
     yield Check("matrix", "ok", f"{name}: {counted(len(cells), 'cell')} for a {event.kind} run")
     yield from _examine_host(request, event, machine, cells)
     yield from check_indexes(machine, cells, checkout)

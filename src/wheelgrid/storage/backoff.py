@@ -1,4 +1,4 @@
-"""Trying again, more slowly each time."""
+"""Retrying, more slowly each time."""
 
 import random
 import time

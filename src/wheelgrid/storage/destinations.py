@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from wheelgrid.base.errors import ConfigError
 from wheelgrid.model.records import Cell, CellRecord, Plan, Publication
-from wheelgrid.storage.urls import Address, parse_folder
+from wheelgrid.storage.urls import BucketUrl, parse_folder
 
 COLLISION_ADVICE = (
     'Put {cuda} and {flavor} in the address, narrow the entry with `when`, or set local-version = "{cuda}" '
@@ -17,15 +17,15 @@ COLLISION_ADVICE = (
 @dataclass(frozen=True)
 class Destination:
     cell_id: str
-    to: Address
-    latest: Address | None
+    to: BucketUrl
+    latest: BucketUrl | None
     flat: bool
 
     @property
-    def roots(self) -> list[Address]:
+    def roots(self) -> list[BucketUrl]:
         return [self.to, self.latest] if self.latest else [self.to]
 
-    def folder_in(self, root: Address, wheel_name: str) -> Address:
+    def folder_in(self, root: BucketUrl, wheel_name: str) -> BucketUrl:
         return root if self.flat else root / f"{project_of(wheel_name)}/"
 
 
@@ -52,7 +52,7 @@ def find_destinations(publications: Sequence[Publication], environ: Mapping[str,
 
 
 def _check_one_use_each(destinations: list[Destination]) -> None:
-    uses: dict[Address, tuple[bool, bool]] = {}
+    uses: dict[BucketUrl, tuple[bool, bool]] = {}
     for destination in destinations:
         for position, root in enumerate(destination.roots):
             use = (position > 0, destination.flat)
@@ -86,7 +86,7 @@ def _what_names_the_wheel(cell: Cell) -> object:
 
 
 def collisions(records: Mapping[str, CellRecord], destinations: Sequence[Destination]) -> Iterator[str]:
-    first: dict[tuple[Address, str], tuple[str, str]] = {}
+    first: dict[tuple[BucketUrl, str], tuple[str, str]] = {}
     for destination in destinations:
         record = records.get(destination.cell_id)
         if record and (wheel := record.wheel):

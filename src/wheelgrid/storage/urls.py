@@ -7,7 +7,7 @@ from typing import Self
 from urllib.parse import urlsplit
 
 from wheelgrid.base.errors import ConfigError
-from wheelgrid.base.secrets import without_passwords
+from wheelgrid.base.secrets import without_credentials
 
 # wheelgrid's own notes lie in folders of this name.
 NOTES = ".wheelgrid"
@@ -28,7 +28,7 @@ class Location:
 
 
 @dataclass(frozen=True)
-class Address:
+class BucketUrl:
     location: Location
     # A folder's key ends in '/', or is empty.
     key: str
@@ -40,10 +40,10 @@ class Address:
         return replace(self, key=self.key + name)
 
 
-def parse_folder(text: str, endpoint: str | None, environ: Mapping[str, str]) -> Address:
+def parse_folder(text: str, endpoint: str | None, environ: Mapping[str, str]) -> BucketUrl:
     scheme, _, rest = text.partition("://")
     bucket, _, path = rest.partition("/")
-    shown = repr(without_passwords(text))
+    shown = repr(without_credentials(text))
     parts = [part for part in path.split("/") if part]
     if any(part in (".", "..", NOTES) or "\\" in part or not part.isprintable() for part in parts):
         raise ConfigError(
@@ -54,7 +54,7 @@ def parse_folder(text: str, endpoint: str | None, environ: Mapping[str, str]) ->
     if scheme == "file":
         if bucket or not parts:
             raise ConfigError(f"{shown} names no folder by its whole path.", "Write it like file:///srv/wheels/.")
-        return Address(Location(scheme), key)
+        return BucketUrl(Location(scheme), key)
     if scheme not in _BUCKET_NAMES or not re.fullmatch(_BUCKET_NAMES[scheme], bucket):
         raise ConfigError(
             f"{shown} names no bucket.",
@@ -64,7 +64,7 @@ def parse_folder(text: str, endpoint: str | None, environ: Mapping[str, str]) ->
         endpoint = endpoint or "bj.bcebos.com"
     else:
         endpoint = endpoint or environ.get("AWS_ENDPOINT_URL_S3") or environ.get("AWS_ENDPOINT_URL")
-    return Address(Location(scheme, bucket, _read_endpoint(endpoint) if endpoint else None), key)
+    return BucketUrl(Location(scheme, bucket, _read_endpoint(endpoint) if endpoint else None), key)
 
 
 def _read_endpoint(text: str) -> str:
@@ -76,7 +76,7 @@ def _read_endpoint(text: str) -> str:
         valid = False
     if not valid:
         raise ConfigError(
-            f"{without_passwords(url)!r} is not a storage endpoint.",
+            f"{without_credentials(url)!r} is not a storage endpoint.",
             "Write it like https://bj.bcebos.com, with no path and no password.",
         )
     return url

@@ -185,7 +185,7 @@ def test_a_node_killed_in_a_build_costs_nothing_but_time(project, hosts, extra_n
     result = finish(process)
     assert result.json["cells"][0]["status"] == "untested"
     # Ray may report the task's death before the node's, so the words before these can differ.
-    assert "Trying again on" in result.err
+    assert "Retrying on" in result.err
     assert "raylet" not in result.text
     assert "built on plain" in result.log("build")
     wait_until(lambda: not is_running(pid), 30)

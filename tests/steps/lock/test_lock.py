@@ -147,7 +147,7 @@ def test_the_mirror_in_pips_configuration_is_the_default_index(tmp_path):
     (tmp_path / ".pip/pip.conf").write_text("\ufeff[global]\r\nindex-url = https://me:secret@mirror.invalid/simple\r\n")
     network = Network.of(Runner(), {"HOME": str(tmp_path)})
     assert network.default_index == "https://mirror.invalid/simple"
-    assert network.with_login("https://mirror.invalid/a.whl") == "https://me:secret@mirror.invalid/a.whl"
+    assert network.with_credentials("https://mirror.invalid/a.whl") == "https://me:secret@mirror.invalid/a.whl"
     assert (
         Network.of(Runner(), {"HOME": str(tmp_path), "PIP_INDEX_URL": "https://b.invalid"}).mirror
         == "https://b.invalid"

@@ -230,7 +230,7 @@ def test_only_the_suite_that_the_machine_let_down_is_tried_again(project):
     full_once = "[ -e tried ] || { touch tried; echo 'cp: error: No space left on device'; exit 1; }"
     passing = {"test_a.py": PASSES}
     result, _ = run_suites(project, {"first": (passing, {}), "second": (passing, {"before": [full_once]})}, code=0)
-    assert result.text.count("Trying again after: disk full") == 1
+    assert result.text.count("Retrying after: disk full") == 1
     assert result.log("test").count("test session starts") == 2
 
 

@@ -22,7 +22,7 @@ def default_image(client: Any, machine: Machine, recipe: Recipe) -> str:
         if found := find_image(client, tag):
             return str(found["Id"])
         # One at a time, so that the next one finds the layers that they share.
-        with machine.cache.turn(f"image-{recipe.arch}"):
+        with machine.cache.lock(f"image-{recipe.arch}"):
             if not find_image(client, tag):
                 machine.emit(Notice(f"Making the default image {tag} from its pins; this happens once."))
                 _build(client, machine, recipe, tag)

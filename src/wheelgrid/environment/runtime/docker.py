@@ -77,7 +77,7 @@ class DockerRuntime:
             if not site.python and python_tag(cell.python) not in site.recipe.toolchains:
                 raise CellError(f"The default images have no Python {cell.python}.", "Name an image as build.image.")
             return default_image(self.client, self._machine, site.recipe)
-        with engine_errors(f"fetch {reference}"), self._machine.cache.turn(f"image-{reference[-64:]}"):
+        with engine_errors(f"fetch {reference}"), self._machine.cache.lock(f"image-{reference[-64:]}"):
             if not find_image(self.client, reference):
                 if reference.startswith("sha256:"):
                     raise CellError(

@@ -49,7 +49,7 @@ def fetch(machine: Machine, url: str, filename: str, sha256: str) -> Path:
 def fetch_current(machine: Machine, url: str, filename: str) -> tuple[Path, str]:
     """Whatever `url` holds now, and its digest. Unchanged bytes are not downloaded again."""
     key = sha256_of_value(url)
-    with machine.cache.turn(f"url-{key}"):
+    with machine.cache.lock(f"url-{key}"):
         version = _version_at(machine, url, filename)
         match machine.cache.recall(f"url-{key}"):
             case [seen, str(sha256)] if version and seen == version:

@@ -48,7 +48,7 @@ class Cache:
         path.mkdir(parents=True, exist_ok=True)
         return path
 
-    def turn(self, subject: str) -> FileLock:
+    def lock(self, subject: str) -> FileLock:
         """Threads and processes take turns at `subject`."""
         return FileLock(self.folder("locks") / subject)
 
@@ -72,7 +72,7 @@ class Cache:
     def obtain(self, kind: str, key: str, fill: Callable[[Path], object]) -> Path:
         if entry := self.find(kind, key):
             return entry
-        with self.turn(f"{kind}-{key}"):
+        with self.lock(f"{kind}-{key}"):
             if entry := self.find(kind, key):
                 return entry
             entry = self.begin(kind, key)

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from wheelgrid.base.errors import ConfigError
 from wheelgrid.base.files import sha256_of_value
-from wheelgrid.base.secrets import without_passwords
+from wheelgrid.base.secrets import without_credentials
 from wheelgrid.model import axes
 from wheelgrid.model.config.settings import Settings
 from wheelgrid.model.config.table import Listed, Strings, Table, read_toml
@@ -109,15 +109,15 @@ class Matrix(Settings):
     def digest(self) -> str:
         return sha256_of_value(self.written())
 
-    def addresses(self) -> list[str]:
+    def urls(self) -> list[str]:
         """Every index and wheel address, as written."""
         tables = [self, *self.override]
         named = [(*t.package.indexes, t.framework.index, t.framework.url) for t in tables]
         return [address for addresses in named for address in addresses if address]
 
-    def without_passwords(self) -> Self:
+    def without_credentials(self) -> Self:
         """What is planned gets stored and published."""
-        return self.model_validate(json.loads(without_passwords(json.dumps(self.written()))))
+        return self.model_validate(json.loads(without_credentials(json.dumps(self.written()))))
 
 
 def find_matrix_file(checkout: Path, given: Path | None) -> Path:

@@ -7,7 +7,7 @@ from packaging.utils import canonicalize_name
 
 from wheelgrid.base.errors import ConfigError
 from wheelgrid.base.files import copy_atomically, sha256_of_value
-from wheelgrid.base.secrets import without_passwords
+from wheelgrid.base.secrets import without_credentials
 from wheelgrid.machine.cache.store import cache_root
 from wheelgrid.machine.progress import Notice
 from wheelgrid.model.frameworks import read_specifier
@@ -23,7 +23,7 @@ def history_folder(environ: Mapping[str, str], checkout: Path, matrix_file: str)
     if named := environ.get("WHEELGRID_HISTORY"):
         return Path(named).expanduser().absolute()
     origin = Git(checkout).answer("config", "remote.origin.url") or str(checkout)
-    project = without_passwords(origin).rstrip("/").removesuffix(".git")
+    project = without_credentials(origin).rstrip("/").removesuffix(".git")
     return cache_root(environ) / "history" / sha256_of_value([project, matrix_file])[:12]
 
 

@@ -30,7 +30,7 @@ def _verdict(outcome: flow.Outcome, record: CellRecord, good: Pin) -> str:
     last = f"the last good {good.name} {good.version}"
     if good.sha256 == record.framework.sha256:
         return f"The change is to blame: this already is {last}."
-    planned.request.emit(Notice(f"Trying again on {last}.", record.id))
+    planned.request.emit(Notice(f"Retrying on {last}.", record.id))
     recorded = read_recorded(str(planned.folder.record_file(record.id)), planned.machine.network)
     quiet = replace(planned.request, emit=lambda _: None)
     folder = RunFolder(planned.folder.path / "blame" / record.id)

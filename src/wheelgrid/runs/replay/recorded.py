@@ -49,11 +49,11 @@ class Recorded:
 
 
 def replaying_machine(request: Request) -> Machine:
-    """Today's matrix decides nothing, but it may hold the logins that a record never does."""
+    """Today's matrix decides nothing, but it may hold the credentials that a record never does."""
     addresses: list[str] = []
     with suppress(ConfigError):
         given = request.path(request.matrix, "WHEELGRID_MATRIX")
-        addresses = read_matrix(find_matrix_file(find_checkout(request.source), given)).addresses()
+        addresses = read_matrix(find_matrix_file(find_checkout(request.source), given)).urls()
     return request.machine("local", addresses)
 
 

@@ -18,7 +18,7 @@ from wheelgrid.machine.progress import Notice
 from wheelgrid.model.records import Cell, CellRecord
 from wheelgrid.runs.cell import before_tests, start_record, verdict_on
 from wheelgrid.runs.schedule.ray_cluster import Member, NodeError, check_version, connect, members
-from wheelgrid.runs.schedule.ray_files import Luggage
+from wheelgrid.runs.schedule.ray_files import RunFiles
 from wheelgrid.runs.schedule.ray_link import Link
 from wheelgrid.runs.schedule.ray_placement import Node, Share, able_nodes, place
 from wheelgrid.runs.schedule.tasks import Task
@@ -34,7 +34,7 @@ class RayExecutor:
         self._machine = machine
         self._links: dict[str, Link] = {}
         self._nodes: list[Node] = []
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         self._pool = ThreadPoolExecutor(1024)
         self._held = ExitStack()
 
@@ -46,7 +46,7 @@ class RayExecutor:
         self._run, self._then_test = run, then_test
         if not tasks:
             return
-        self._luggage = Luggage(run, self._held.enter_context(self._machine.cache.scratch()))
+        self._files = RunFiles(run, self._held.enter_context(self._machine.cache.scratch()))
         found = self._machine.in_parallel(self._enlist, members())
         self._nodes = [node for node in found if isinstance(node, Node)]
         problems = [problem for problem in found if isinstance(problem, NodeError)]
@@ -66,16 +66,16 @@ class RayExecutor:
     def close(self) -> None:
         with self._held:
             self._pool.shutdown()
-            keepers = [link.keeper for link in self._links.values()]
-            if closing := [keeper.close.remote() for keeper in keepers]:
+            actors = [link.actor for link in self._links.values()]
+            if closing := [actor.close.remote() for actor in actors]:
                 ray.wait(closing, num_returns=len(closing), timeout=_SECONDS_TO_STOP)
-            for keeper in keepers:
-                ray.kill(keeper)
+            for actor in actors:
+                ray.kill(actor)
 
     def _enlist(self, member: Member) -> Node | NodeError:
         try:
             check_version(self._machine, member)
-            link = self._links[member.id] = Link(self._run, member, self._luggage)
+            link = self._links[member.id] = Link(self._run, member, self._files)
             return Node(member.id, member.name, link.open())
         except NodeError as error:
             return NodeError(f"The Ray node {member.name} cannot be used: {error.problem}", error.next_step)
@@ -83,7 +83,7 @@ class RayExecutor:
     def _reserve(self, task: Task, builds: int, tried: Sequence[Node]) -> tuple[Node, Share] | None:
         """None where there is no room yet. Raises where there never will be."""
         event = self._run.plan.event
-        with self._turn:
+        with self._lock:
             able = able_nodes(self._nodes, task, event)
             if task.kind == "build" and self._then_test:
                 able_nodes(self._nodes, Task("test", task.cell), event)
@@ -110,7 +110,7 @@ class RayExecutor:
                     node, share = self._wait_for_room(task, tried)
                 except InfrastructureError as error:
                     return self._give_up(task, record, InfrastructureError(f"{problem} {error.problem}", advice))
-                self._warn(f"{problem} Trying again on {node.name}.", task.cell.id)
+                self._warn(f"{problem} Retrying on {node.name}.", task.cell.id)
 
     def _perform(self, task: Task, record: CellRecord, node: Node, share: Share) -> CellRecord:
         link = self._links[node.id]
@@ -122,17 +122,17 @@ class RayExecutor:
         except NodeError as error:
             if link.is_alive():
                 raise NodeError(f"On the Ray node {node.name}: {error.problem}", error.next_step) from None
-            with self._turn:
+            with self._lock:
                 self._nodes = [other for other in self._nodes if other is not node]
             raise NodeError(f"The Ray node {node.name} was lost.", "Bring it back, then run again.") from None
         finally:
-            with self._turn:
+            with self._lock:
                 node.shares.remove(share)
 
     def _wait_for_room(self, task: Task, tried: Sequence[Node]) -> tuple[Node, Share]:
         # Nodes often go together, and an idle one's loss would otherwise cost the cell a try.
         alive = {member.id for member in members()}
-        with self._turn:
+        with self._lock:
             self._nodes = [node for node in self._nodes if node.id in alive]
         while not (seat := self._reserve(task, 1, tried)):
             self._machine.stop.wait(0.2)

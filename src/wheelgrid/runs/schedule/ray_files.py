@@ -13,16 +13,16 @@ from wheelgrid.runs.schedule.tasks import Task
 from wheelgrid.source.copy import copy_source
 
 
-class Luggage:
+class RunFiles:
     def __init__(self, run: Run, scratch: Path) -> None:
         self._run, self._scratch = run, scratch
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._packed = False
 
     def archive(self) -> Path:
         """The plan, lock, patch and source, laid out as in a node's workspace. Packed once."""
         path = self._scratch / "run.tar"
-        with self._turn:
+        with self._lock:
             if not self._packed:
                 self._pack(path)
                 self._packed = True

@@ -14,27 +14,29 @@ from wheelgrid.model.records import CellRecord, Pin
 from wheelgrid.model.runfolder import RECORD, RunFolder
 from wheelgrid.packages.download import download_dependency
 from wheelgrid.runs.schedule.ray_cluster import ANSWER_SECONDS, Member, NodeError, answer, wait_for
-from wheelgrid.runs.schedule.ray_files import Luggage
-from wheelgrid.runs.schedule.ray_node import CHECKOUT, CHUNK_BYTES, INBOX, RUN, Keeper, Terms, digests_in, perform
+from wheelgrid.runs.schedule.ray_files import RunFiles
+from wheelgrid.runs.schedule.ray_node import CHECKOUT, CHUNK_BYTES, INBOX, RUN, NodeActor, RunSpec, digests_in, perform
 from wheelgrid.runs.schedule.ray_placement import Capacity, Share
 from wheelgrid.runs.schedule.tasks import Task
 
 _perform: Any = ray.remote(perform)
-_Keeper: Any = ray.remote(Keeper)
+_NodeActor: Any = ray.remote(NodeActor)
 # A dying worker would kill its job outright, before the job could end the processes that it has started itself.
 _SPARE_THE_JOB = {"env_vars": {"RAY_kill_child_processes_on_worker_exit": "0"}}
 
 
 class Link:
-    def __init__(self, run: Run, member: Member, luggage: Luggage) -> None:
-        self._run, self._member, self._luggage = run, member, luggage
-        self._terms = Terms(run.plan.event, run.runtime.name, run.options, run.checkout, run.machine.network.logins)
-        self.keeper = _Keeper.options(num_cpus=0, scheduling_strategy=member.here).remote()
+    def __init__(self, run: Run, member: Member, files: RunFiles) -> None:
+        self._run, self._member, self._files = run, member, files
+        self._spec = RunSpec(
+            run.plan.event, run.runtime.name, run.options, run.checkout, run.machine.network.credentials
+        )
+        self.actor = _NodeActor.options(num_cpus=0, scheduling_strategy=member.here).remote()
         self._sending = threading.Lock()
         self._has_source = False
 
     def open(self) -> Capacity:
-        self._workspace, own = answer(self._run.machine, self.keeper.open.remote(self._terms), ANSWER_SECONDS)
+        self._workspace, own = answer(self._run.machine, self.actor.open.remote(self._spec), ANSWER_SECONDS)
         capacity: Capacity = own
         offered = self._member.resources
         return replace(
@@ -48,7 +50,7 @@ class Link:
         """Asked after a task has died. A node that is going down may answer for a moment longer than its task."""
         self._run.machine.stop.wait(2)
         try:
-            answer(self._run.machine, self.keeper.ping.remote(), ANSWER_SECONDS)
+            answer(self._run.machine, self.actor.ping.remote(), ANSWER_SECONDS)
         except NodeError:
             return False
         return True
@@ -56,7 +58,7 @@ class Link:
     def perform(self, task: Task, record: CellRecord, share: Share) -> CellRecord:
         """The driver's folder of the cell changes only once the whole result is back."""
         folder, remote = self._run.folder.cell_folder(record.id), RunFolder(Path(RUN)).cell_folder(record.id)
-        self._supply(self._luggage.local_wheels(task, record))
+        self._supply(self._files.local_wheels(task, record))
         mine = digests_in(folder)
         if task.kind == "test":
             theirs = self._ask("digests", str(remote))
@@ -81,7 +83,7 @@ class Link:
     def _supply(self, pins: list[Pin]) -> None:
         with self._sending:
             if not self._has_source:
-                self._send(self._luggage.archive(), name := Path(INBOX, "run.tar"))
+                self._send(self._files.archive(), name := Path(INBOX, "run.tar"))
                 self._ask("unpack", str(name))
                 self._has_source = True
             for pin in self._ask("lacking", pins):
@@ -100,9 +102,9 @@ class Link:
             memory=share.memory or None,
             max_retries=0,
             scheduling_strategy=self._member.here,
-            runtime_env=_SPARE_THE_JOB if self._terms.runtime == "host" else None,
+            runtime_env=_SPARE_THE_JOB if self._spec.runtime == "host" else None,
             name=f"{task.kind} {task.cell.id}",
-        ).remote(self._workspace, self._terms, task, share.cores)
+        ).remote(self._workspace, self._spec, task, share.cores)
         try:
             while True:
                 wait_for(machine, stream)
@@ -112,7 +114,7 @@ class Link:
                 for event in answer(machine, batch):
                     machine.emit(event)
         finally:
-            # One that has started is stopped by its keeper, which also waits for it.
+            # One that has started is stopped by its actor, which also waits for it.
             if not started:
                 ray.cancel(stream)
 
@@ -136,4 +138,4 @@ class Link:
                 pass
 
     def _ask(self, method: str, *arguments: object) -> Any:
-        return answer(self._run.machine, getattr(self.keeper, method).remote(*arguments))
+        return answer(self._run.machine, getattr(self.actor, method).remote(*arguments))

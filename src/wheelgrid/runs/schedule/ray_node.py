@@ -1,4 +1,4 @@
-"""What runs on a Ray node: a keeper of the run's files, and the tasks that work on them."""
+"""What runs on a Ray node: a actor of the run's files, and the tasks that work on them."""
 
 import fcntl
 import os
@@ -37,18 +37,20 @@ _STOP, _BUSY = "stop", "busy"
 
 
 @dataclass(frozen=True, repr=False)
-class Terms:
+class RunSpec:
     """All that a node learns of the driver, files aside."""
 
     event: EventKind
     runtime: RuntimeName
     options: Options
     checkout: Path
-    logins: Mapping[str, str]
+    credentials: Mapping[str, str]
 
     def machine(self, environ: Mapping[str, str], emit: Emit = lambda _: None) -> Machine:
         machine = Request(environ, emit).machine(self.event)
-        return replace(machine, network=replace(machine.network, logins={**self.logins, **machine.network.logins}))
+        return replace(
+            machine, network=replace(machine.network, credentials={**self.credentials, **machine.network.credentials})
+        )
 
     def runtime_on(self, machine: Machine) -> Runtime:
         return HostRuntime(machine) if self.runtime == "host" else DockerRuntime(machine)
@@ -68,14 +70,14 @@ def digests_in(folder: Path) -> dict[str, str]:
     return {path.name: sha256_of_file(path) for path in files}
 
 
-class Keeper:
+class NodeActor:
     """One actor for each node and run. It reserves nothing, and its paths are relative to its workspace."""
 
-    def open(self, terms: Terms) -> tuple[Path, Capacity]:
+    def open(self, spec: RunSpec) -> tuple[Path, Capacity]:
         # Ray may hide the GPUs from an actor that has asked for none.
         environ = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-        machine = self._machine = terms.machine(environ)
-        runtime = terms.runtime_on(machine)
+        machine = self._machine = spec.machine(environ)
+        runtime = spec.runtime_on(machine)
         runtime.check()
         self._held = ExitStack()
         self._workspace = self._held.enter_context(machine.cache.scratch())
@@ -124,11 +126,11 @@ class Keeper:
             self._held.close()
 
 
-def perform(workspace: Path, terms: Terms, task: Task, jobs: int) -> Iterator[list[Progress]]:
+def perform(workspace: Path, spec: RunSpec, task: Task, jobs: int) -> Iterator[list[Progress]]:
     """Yields the task's events as they come, and leaves its result in the cell's folder."""
     events: SimpleQueue[Progress] = SimpleQueue()
     environ = {**os.environ, "CUDA_VISIBLE_DEVICES": ",".join(map(str, ray.get_gpu_ids()))}
-    machine, folder = terms.machine(environ, events.put), RunFolder(workspace / RUN)
+    machine, folder = spec.machine(environ, events.put), RunFolder(workspace / RUN)
     with (workspace / _BUSY).open() as busy, ThreadPoolExecutor(1) as pool:
         fcntl.flock(busy, fcntl.LOCK_SH)
         run = _NodeRun(
@@ -137,9 +139,9 @@ def perform(workspace: Path, terms: Terms, task: Task, jobs: int) -> Iterator[li
             folder.read_lock(),
             workspace / CHECKOUT,
             machine,
-            terms.runtime_on(machine),
-            terms.options,
-            driver_checkout=terms.checkout,
+            spec.runtime_on(machine),
+            spec.options,
+            driver_checkout=spec.checkout,
         )
         try:
             work = pool.submit(task.perform, run, jobs)

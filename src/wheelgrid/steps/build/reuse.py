@@ -90,7 +90,7 @@ def find_wheel(run: Run, cell: Cell, key: str) -> BuiltWheel | None:
 
 def keep_wheel(run: Run, wheel: BuiltWheel, file: Path) -> None:
     store = run.machine.cache
-    with store.turn(f"wheels-{wheel.key}"):
+    with store.lock(f"wheels-{wheel.key}"):
         entry = store.begin("wheels", wheel.key or "")
         copy_atomically(file, entry / wheel.name)
         write_atomically(entry / _ENTRY, _Entry(wheel=wheel).to_json())

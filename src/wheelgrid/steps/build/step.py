@@ -11,7 +11,7 @@ from wheelgrid.environment.context import Run
 from wheelgrid.environment.images.recipe import read_pins
 from wheelgrid.environment.images.toolchains import cached_toolchain
 from wheelgrid.environment.runtime.job import Mount
-from wheelgrid.environment.workdir import Work, Workplace, open_workplace, site_for
+from wheelgrid.environment.workdir import Work, WorkDir, open_workdir, site_for
 from wheelgrid.machine.progress import Notice
 from wheelgrid.machine.steplog import StepLog
 from wheelgrid.model.axes import cuda_version, gpu_targets
@@ -34,13 +34,13 @@ def build_wheel(run: Run, cell: Cell, framework: Pin | None, jobs: int, log: Ste
     write_atomically(folder / "requirements-build.txt", requirements_text(framework, environment.packages))
     with ExitStack() as stack:
         # A reused wheel needs no copy of the source.
-        workplace = cache(lambda: stack.enter_context(open_workplace(run, cell, framework, log)))
-        narrowed = _narrowed_inputs(workplace(), environment) if cell.settings.package.inputs else {}
+        workdir = cache(lambda: stack.enter_context(open_workdir(run, cell, framework, log)))
+        narrowed = _narrowed_inputs(workdir(), environment) if cell.settings.package.inputs else {}
         inputs = reuse.build_inputs(run, cell, framework, environment, narrowed)
         key = sha256_of_value(inputs)
         if not (run.options.reuse and run.options.reuse_wheels):
-            return _compile(workplace(), environment, jobs, key)
-        stack.enter_context(run.machine.cache.turn(f"building-{key}"))
+            return _compile(workdir(), environment, jobs, key)
+        stack.enter_context(run.machine.cache.lock(f"building-{key}"))
         if wheel := reuse.find_wheel(run, cell, key):
             log.say(f"Reused {wheel.name}: every input is the same as in an earlier {wheel.built_by} run.")
             wheel = wheel.changed(reused=True, rebuilt_because=(), compiled=(), cached_objects=0)
@@ -48,7 +48,7 @@ def build_wheel(run: Run, cell: Cell, framework: Pin | None, jobs: int, log: Ste
             if changed := reuse.what_changed(run, cell, inputs):
                 log.say(why := f"Rebuilding; changed: {', '.join(changed)}.")
                 run.machine.emit(Notice(why, cell.id))
-            wheel = _compile(workplace(), environment, jobs, key).changed(rebuilt_because=changed)
+            wheel = _compile(workdir(), environment, jobs, key).changed(rebuilt_because=changed)
             reuse.keep_wheel(run, wheel, folder / wheel.name)
         run.machine.cache.remember(run.fact_about(cell, "inputs"), inputs)
         return wheel
@@ -66,21 +66,21 @@ def prepare_build(run: Run, cell: Cell) -> None:
         if machine.cache.find("wheels", sha256_of_value(reuse.build_inputs(run, cell, framework, locked.build, {}))):
             return
     with machine.cache.scratch() as folder:
-        workplace = Workplace(run, cell, framework, folder, StepLog(folder / "log", machine.redact))
-        workplace.unpacked(site_for(run, cell, cell.settings.build, locked.build), locked.build.packages)
+        workdir = WorkDir(run, cell, framework, folder, StepLog(folder / "log", machine.redact))
+        workdir.unpacked(site_for(run, cell, cell.settings.build, locked.build), locked.build.packages)
 
 
-def _narrowed_inputs(workplace: Workplace, environment: Environment) -> dict[str, str]:
-    settings = workplace.cell.settings
-    inputs = {"package.inputs": digest_of_files(workplace.source, settings.package.inputs)}
+def _narrowed_inputs(workdir: WorkDir, environment: Environment) -> dict[str, str]:
+    settings = workdir.cell.settings
+    inputs = {"package.inputs": digest_of_files(workdir.source, settings.package.inputs)}
     if command := settings.package.version_command:
-        result, _ = workplace.do(Work("version", settings.build, environment, {"command": command}, {}))
+        result, _ = workdir.do(Work("version", settings.build, environment, {"command": command}, {}))
         inputs["the version command's output"] = result["output"]
     return inputs
 
 
-def _compile(workplace: Workplace, environment: Environment, jobs: int, key: str) -> BuiltWheel:
-    run, cell, framework = workplace.run, workplace.cell, workplace.framework
+def _compile(workdir: WorkDir, environment: Environment, jobs: int, key: str) -> BuiltWheel:
+    run, cell, framework = workdir.run, workdir.cell, workdir.framework
     package, machine = cell.settings.package, run.machine
     epoch = run.options.source_date_epoch or run.plan.source.commit_time
     with machine.cache.scratch() as shared:
@@ -89,18 +89,18 @@ def _compile(workplace: Workplace, environment: Environment, jobs: int, key: str
             "build",
             cell.settings.build,
             environment,
-            _build_details(workplace, environment, mounts),
-            _build_variables(workplace, jobs, epoch),
+            _build_details(workdir, environment, mounts),
+            _build_variables(workdir, jobs, epoch),
             mounts=mounts,
             memory=machine.runner.memory,
         )
-        _, ended = workplace.do(work)
+        _, ended = workdir.do(work)
         if (shared / "used").is_dir():
             reuse.export_objects(run, cell, shared / "used")
     label = (package.local_version or "").replace(FRAMEWORK_VERSION, framework.version if framework else "")
     folder = run.folder.cell_folder(cell.id)
-    wheel = repack(_only_wheel(workplace.folder / "out"), folder, label, framework if package.pin_framework else None)
-    compiles = _read_compiles(workplace.folder / "compiles.jsonl")
+    wheel = repack(_only_wheel(workdir.folder / "out"), folder, label, framework if package.pin_framework else None)
+    compiles = _read_compiles(workdir.folder / "compiles.jsonl")
     return BuiltWheel(
         name=wheel.name,
         sha256=sha256_of_file(wheel),
@@ -129,10 +129,10 @@ def _object_cache_mounts(run: Run, cell: Cell, shared: Path) -> list[Mount]:
     return mounts
 
 
-def _build_details(workplace: Workplace, environment: Environment, mounts: list[Mount]) -> dict[str, object]:
-    run, cell = workplace.run, workplace.cell
+def _build_details(workdir: WorkDir, environment: Environment, mounts: list[Mount]) -> dict[str, object]:
+    run, cell = workdir.run, workdir.cell
     package, build = cell.settings.package, cell.settings.build
-    project = read_project(workplace.source / package.path)
+    project = read_project(workdir.source / package.path)
     targets = [target for arch in build.gpu_archs for target in gpu_targets(arch)]
     return {
         "package": package.path,
@@ -152,13 +152,13 @@ def _build_details(workplace: Workplace, environment: Environment, mounts: list[
     }
 
 
-def _build_variables(workplace: Workplace, jobs: int, epoch: int) -> dict[str, str]:
-    cell = workplace.cell
+def _build_variables(workdir: WorkDir, jobs: int, epoch: int) -> dict[str, str]:
+    cell = workdir.cell
     archs = cell.settings.build.gpu_archs
     variables = {
         "SOURCE_DATE_EPOCH": str(epoch),
         "PYTHONHASHSEED": "0",
-        "SKBUILD_BUILD_DIR": f"{workplace.root}/cmake",  # a random folder otherwise
+        "SKBUILD_BUILD_DIR": f"{workdir.root}/cmake",  # a random folder otherwise
         "CUDA_VISIBLE_DEVICES": "",
         "MAX_JOBS": str(jobs),
         "CMAKE_BUILD_PARALLEL_LEVEL": str(jobs),

@@ -32,7 +32,7 @@ from wheelgrid.storage.destinations import (
 from wheelgrid.storage.pages import PAGE, Link
 from wheelgrid.storage.shared_cache import OBJECTS, objects_entry_key, wheel_entry_key
 from wheelgrid.storage.sidecars import METADATA, SUFFIXES
-from wheelgrid.storage.urls import Address, Location, parse_folder
+from wheelgrid.storage.urls import BucketUrl, Location, parse_folder
 
 Stores = Mapping[Location, Store]
 
@@ -51,7 +51,7 @@ class PublishResult(Value):
 class _Delivery:
     """One wheel for one folder. Several cells may have made the same wheel."""
 
-    folder: Address
+    folder: BucketUrl
     record: CellRecord
     wheel: BuiltWheel
     path: Path
@@ -128,16 +128,16 @@ def _rehearse(run: rule.Evidence, event: Event, checkout: Path, environ: Mapping
     )
 
 
-def _cache_root(plan: Plan, environ: Mapping[str, str]) -> Address | None:
+def _cache_root(plan: Plan, environ: Mapping[str, str]) -> BucketUrl | None:
     cache = plan.shared_cache
     return parse_folder(cache.url, cache.endpoint, environ) if cache else None
 
 
-def _locations(destinations: Sequence[Destination], cache: Address | None) -> set[Location]:
+def _locations(destinations: Sequence[Destination], cache: BucketUrl | None) -> set[Location]:
     return {destination.to.location for destination in destinations} | ({cache.location} if cache else set())
 
 
-def _addresses(run: rule.Evidence, destinations: Sequence[Destination], cache: Address | None) -> Iterator[Address]:
+def _addresses(run: rule.Evidence, destinations: Sequence[Destination], cache: BucketUrl | None) -> Iterator[BucketUrl]:
     """What a person would look for; wheelgrid's own notes are left out."""
     for destination in destinations:
         record = run.records.get(destination.cell_id)
@@ -155,7 +155,7 @@ def _addresses(run: rule.Evidence, destinations: Sequence[Destination], cache: A
 
 
 def _deliveries(run: rule.Evidence, destinations: Sequence[Destination]) -> list[_Delivery]:
-    deliveries: dict[Address, _Delivery] = {}
+    deliveries: dict[BucketUrl, _Delivery] = {}
     for destination in destinations:
         record = run.records[destination.cell_id]
         assert record.wheel
@@ -206,8 +206,8 @@ def _update_pages(stores: Stores, deliveries: Sequence[_Delivery]) -> None:
 
 
 def _move_aliases(stores: Stores, deliveries: Sequence[_Delivery], links: Sequence[Link], plan: Plan, git: Git) -> None:
-    aliases: dict[Address, dict[str, Link]] = defaultdict(dict)
-    roots: dict[Address, None] = {}
+    aliases: dict[BucketUrl, dict[str, Link]] = defaultdict(dict)
+    roots: dict[BucketUrl, None] = {}
     for delivery, link in zip(deliveries, links, strict=True):
         for destination in delivery.destinations:
             if destination.latest:

@@ -7,7 +7,7 @@ from wheelgrid.base.errors import CellError, InfrastructureError
 from wheelgrid.base.files import copy_atomically, sha256_of_file, write_atomically
 from wheelgrid.base.words import counted
 from wheelgrid.environment.context import Run
-from wheelgrid.environment.workdir import open_workplace
+from wheelgrid.environment.workdir import open_workdir
 from wheelgrid.machine.gpus import usable_gpus
 from wheelgrid.machine.retries import with_retries
 from wheelgrid.machine.steplog import StepLog
@@ -28,7 +28,7 @@ def test_wheel(run: Run, cell: Cell, record: CellRecord, framework: Pin | None, 
     gpus = usable_gpus(run.machine) if any(suite.gpus for suite in suites.values()) else []
     runs: dict[str, SuiteRun] = {}
     with ExitStack() as stack:
-        workplace = cache(lambda: stack.enter_context(open_workplace(run, cell, framework, log)))
+        workdir = cache(lambda: stack.enter_context(open_workdir(run, cell, framework, log)))
         for name, suite in suites.items():
             log.say(f"==== Suite {name}")
             lack = f"needs {counted(suite.gpus, 'GPU')}, and this host has {len(gpus) or 'none'} to use"
@@ -36,9 +36,9 @@ def test_wheel(run: Run, cell: Cell, record: CellRecord, framework: Pin | None, 
                 if reason := cell.suites_left_out.get(name):
                     runs[name] = SuiteRun(SuiteResult(status="not run", reason=reason))
                 elif len(gpus) >= suite.gpus:
-                    once = partial(run_suite, workplace(), record, name, gpus)
+                    once = partial(run_suite, workdir(), record, name, gpus)
                     runs[name] = with_retries(run.machine, cell.id, log, once)
-                    if (coverage := workplace().folder / "coverage" / "coverage.xml").exists():
+                    if (coverage := workdir().folder / "coverage" / "coverage.xml").exists():
                         copy_atomically(coverage, folder / coverage.name)
                 elif suite.optional and run.plan.event != "push":
                     runs[name] = SuiteRun(SuiteResult(status="not run", reason=lack))

@@ -7,7 +7,7 @@ from typing import Any
 from wheelgrid.base.errors import CellError
 from wheelgrid.base.files import write_atomically
 from wheelgrid.base.globs import member_matches
-from wheelgrid.environment.workdir import Work, Workplace
+from wheelgrid.environment.workdir import Work, WorkDir
 from wheelgrid.machine.gpus import Gpu, lease
 from wheelgrid.model.axes import cuda_major, target_runs_on
 from wheelgrid.model.config.settings import Suite
@@ -29,21 +29,21 @@ class SuiteRun:
     loose_skips: dict[str, bool] = field(default_factory=dict)
 
 
-def run_suite(workplace: Workplace, record: CellRecord, name: str, gpus: Sequence[Gpu]) -> SuiteRun:
-    suite, run = record.settings.test.suites[name], workplace.run
-    selection = select_tests(suite, workplace.source, files_in(workplace.source))
+def run_suite(workdir: WorkDir, record: CellRecord, name: str, gpus: Sequence[Gpu]) -> SuiteRun:
+    suite, run = record.settings.test.suites[name], workdir.run
+    selection = select_tests(suite, workdir.source, files_in(workdir.source))
     if suite.paths and not selection.paths:
         raise CellError("The skip list takes out every test.", "A suite that runs nothing proves nothing.")
     able = _gpus_with_code(record, suite, gpus)
     with lease(run.machine, able, suite.gpus, suite.workers) as groups:
-        report, _ = workplace.do(_work(workplace, record, name, selection, groups))
-    outcomes = [CaseResult.model_validate(_cleaned(workplace, outcome)) for outcome in report["outcomes"]]
+        report, _ = workdir.do(_work(workdir, record, name, selection, groups))
+    outcomes = [CaseResult.model_validate(_cleaned(workdir, outcome)) for outcome in report["outcomes"]]
     outcomes += [CaseResult(id=file, outcome="skipped", message="in the skip list") for file in selection.skipped_files]
     models = tuple(gpu.model for group in groups for gpu in group)
     no_baseline = None
     if suite.baseline:
-        outcomes, no_baseline = _compare(workplace, name, suite, outcomes, models[0] if models else "cpu")
-    problem = _problem(workplace, suite, selection, report, outcomes)
+        outcomes, no_baseline = _compare(workdir, name, suite, outcomes, models[0] if models else "cpu")
+    problem = _problem(workdir, suite, selection, report, outcomes)
     excused = not problem and no_baseline and suite.optional and run.plan.event != "push"
     result = SuiteResult(
         status="not run" if excused else "failed" if problem or no_baseline else "passed",
@@ -57,12 +57,12 @@ def run_suite(workplace: Workplace, record: CellRecord, name: str, gpus: Sequenc
     return SuiteRun(result, outcomes, loose)
 
 
-def _cleaned(workplace: Workplace, value: object) -> object:
+def _cleaned(workdir: WorkDir, value: object) -> object:
     if isinstance(value, dict):
-        return {workplace.clean(key): _cleaned(workplace, item) for key, item in value.items()}
+        return {workdir.clean(key): _cleaned(workdir, item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_cleaned(workplace, item) for item in value]
-    return workplace.clean(value) if isinstance(value, str) else value
+        return [_cleaned(workdir, item) for item in value]
+    return workdir.clean(value) if isinstance(value, str) else value
 
 
 def _gpus_with_code(record: CellRecord, suite: Suite, gpus: Sequence[Gpu]) -> list[Gpu]:
@@ -80,12 +80,12 @@ def _gpus_with_code(record: CellRecord, suite: Suite, gpus: Sequence[Gpu]) -> li
     return able
 
 
-def _work(workplace: Workplace, record: CellRecord, name: str, selection: Selection, groups: list[list[Gpu]]) -> Work:
-    run, cell, suite = workplace.run, workplace.cell, record.settings.test.suites[name]
+def _work(workdir: WorkDir, record: CellRecord, name: str, selection: Selection, groups: list[list[Gpu]]) -> Work:
+    run, cell, suite = workdir.run, workdir.cell, record.settings.test.suites[name]
     environment, wheel = run.lock.cells[cell.id].suites[name], run.folder.wheel_file(record)
     dependencies = record.dependencies.get(name, ())
     every = dict.fromkeys((*environment.packages, *dependencies))
-    write_atomically(wheel.with_name(f"requirements-test-{name}.txt"), requirements_text(workplace.framework, every))
+    write_atomically(wheel.with_name(f"requirements-test-{name}.txt"), requirements_text(workdir.framework, every))
     leased = sorted((gpu for group in groups for gpu in group), key=lambda gpu: int(gpu.index))
     # A container numbers the GPUs that it is given from 0.
     numbers = {gpu: str(n) if run.runtime.name == "docker" else gpu.index for n, gpu in enumerate(leased)}
@@ -111,14 +111,14 @@ def _work(workplace: Workplace, record: CellRecord, name: str, selection: Select
 
 
 def _compare(
-    workplace: Workplace, name: str, suite: Suite, outcomes: list[CaseResult], model: str
+    workdir: WorkDir, name: str, suite: Suite, outcomes: list[CaseResult], model: str
 ) -> tuple[list[CaseResult], str | None]:
     """The judged outcomes, and why they could not be judged."""
-    baseline = benchmark.read_baseline(workplace.source / (suite.baseline or ""), suite.baseline or "")
+    baseline = benchmark.read_baseline(workdir.source / (suite.baseline or ""), suite.baseline or "")
     times = benchmark.measured(outcomes)
     if not times:
         return outcomes, f"No test recorded {benchmark.PROPERTY}.\nCall record_property in each benchmark."
-    written = workplace.run.folder.cell_folder(workplace.cell.id) / f"baseline-{name}.json"
+    written = workdir.run.folder.cell_folder(workdir.cell.id) / f"baseline-{name}.json"
     baseline.changed(seconds={**baseline.seconds, model: times}).write(written)
     if model not in baseline.seconds:
         return (outcomes, f"{suite.baseline} has no times for {model}.\nTo accept these, commit {written.name} there.")
@@ -126,16 +126,16 @@ def _compare(
 
 
 def _problem(
-    workplace: Workplace, suite: Suite, selection: Selection, report: dict[str, Any], outcomes: Sequence[CaseResult]
+    workdir: WorkDir, suite: Suite, selection: Selection, report: dict[str, Any], outcomes: Sequence[CaseResult]
 ) -> str | None:
-    counts, narrowed = count(outcomes), workplace.run.options.only_tests
+    counts, narrowed = count(outcomes), workdir.run.options.only_tests
     if failed := [outcome for outcome in outcomes if outcome.outcome == "failed"]:
         first, more = failed[0], f" (and {len(failed) - 1} more)" if len(failed) > 1 else ""
         return f"{first.id} failed{more}\n{first.where + ': ' if first.where else ''}{first.message[:300]}".strip()
     if report["problems"]:
-        return workplace.clean(report["problems"][0])
+        return workdir.clean(report["problems"][0])
     if report["unexplained_exit"]:
-        raise workplace.failure(report["unexplained_exit"])
+        raise workdir.failure(report["unexplained_exit"])
     if narrowed and not report["outcomes"]:
         return None
     if not counts.passed + counts.flaky:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from wheelgrid.machine.network import system_authorities
+from wheelgrid.machine.network import system_ca_bundle
 from wheelgrid.storage.urls import Location
 
 
@@ -25,4 +25,4 @@ def public_url(location: Location, environ: Mapping[str, str]) -> str:
 
 def certificates(environ: Mapping[str, str]) -> str | None:
     names = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE")
-    return next((environ[name] for name in names if environ.get(name)), system_authorities())
+    return next((environ[name] for name in names if environ.get(name)), system_ca_bundle())
