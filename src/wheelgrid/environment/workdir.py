@@ -5,7 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,11 @@ from wheelgrid.base.files import remove
 from wheelgrid.base.words import counted
 from wheelgrid.causes import explain
 from wheelgrid.environment.context import Run
-from wheelgrid.environment.runtime.job import Ended, Job, Mount, Site
+from wheelgrid.environment.runtime.job import Ended, Launch, Mount, Site
 from wheelgrid.environment.unpacked import obtain_unpacked
 from wheelgrid.environment.venv import assemble, site_of, unpack
+from wheelgrid.inside.build_tasks import CompileBytecode
+from wheelgrid.inside.job import Job, LockedFramework, Task
 from wheelgrid.machine.cache.store import seal
 from wheelgrid.machine.gpus import Gpu
 from wheelgrid.machine.steplog import StepLog
@@ -47,13 +49,14 @@ def site_for(run: Run, cell: Cell, stage: Stage, environment: Environment) -> Si
 
 @dataclass(frozen=True)
 class Work:
-    """What to do in the work folder; `details` go to the task of that name in `wheelgrid.inside`."""
+    """A task for `wheelgrid.inside`, with the environment that it runs in."""
 
-    name: str
+    task: Task
     stage: Stage
     environment: Environment
-    details: Mapping[str, object]
-    variables: Mapping[str, str]
+    variables: Mapping[str, str] = field(default_factory=dict)
+    # Open a shell in place of doing the task.
+    shell: bool = False
     more_packages: Sequence[Pin] = ()
     wheel: Path | None = None
     mounts: Sequence[Mount] = ()
@@ -94,23 +97,16 @@ class WorkDir:
         mounts = [*assemble(entries, self.folder, cell.python), *work.mounts]
         (self.folder / "constraints.txt").write_text("".join(f"{pin.name}=={pin.version}\n" for pin in pins))
         variables = {**work.variables, **runner.proxy_variables(), **self._certificates()}
-        interactive = run.options.shell == work.name
-        details = {
-            "env": {
-                "WHEELGRID_CELL": cell.id,
-                **self._branch(work.stage),
-                **variables,
-                **runner.variables(run.machine.environ),
-                **work.stage.env,
-            },
-            "before": work.stage.before,
-            "framework": self._describe_framework(),
-            "least_glibc_minor": max(map(_least_glibc_minor, packages), default=0),
-            "shell": interactive,
-            **work.details,
+        env = {
+            "WHEELGRID_CELL": cell.id,
+            **self._branch(work.stage),
+            **variables,
+            **runner.variables(run.machine.environ),
+            **work.stage.env,
         }
-        job = Job(site, self.folder, tuple(mounts), tuple(work.gpus), work.memory, interactive)
-        return self._run(job, work.name, details)
+        glibc_minor = max(map(_least_glibc_minor, packages), default=0)
+        job = Job(work.task, cell.arch, env, work.stage.before, self._describe_framework(), glibc_minor, work.shell)
+        return self._run(Launch(site, self.folder, tuple(mounts), tuple(work.gpus), work.memory, work.shell), job)
 
     def unpacked(self, site: Site, packages: Sequence[Pin]) -> list[Path]:
         compile_bytecode = partial(self._compile_bytecode, site)
@@ -144,17 +140,12 @@ class WorkDir:
         names = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT")
         return dict.fromkeys(names, f"{self.root}/ca.pem")
 
-    def _describe_framework(self) -> dict[str, object] | None:
-        if not self.framework:
+    def _describe_framework(self) -> LockedFramework | None:
+        if not (pin := self.framework):
             return None
-        known = framework_named(self.framework.name)
-        return {
-            "name": self.framework.name,
-            "version": self.framework.version,
-            "distributions": known.distributions,
-            "modules": known.modules,
-            "top_modules": known.modules[:1] or self._framework_modules(),
-        }
+        known = framework_named(pin.name)
+        top_modules = known.modules[:1] or self._framework_modules()
+        return LockedFramework(pin.name, pin.version, known.distributions, known.modules, top_modules)
 
     def _framework_modules(self) -> list[str]:
         wheel = self.framework and download(self.run.machine, self.framework)[1]
@@ -168,27 +159,26 @@ class WorkDir:
         modules = [*_COMMON_IMPORTS]
         if self.framework and self.framework in fresh:
             modules += framework_named(self.framework.name).modules or self._framework_modules()
-        details: dict[str, object] = {"env": {}, "framework": None, "least_glibc_minor": 0, "modules": modules}
-        with self.run.machine.cache.scratch(plain_path=self.run.runtime.name == "host") as folder:
-            self._run(Job(site, folder, tuple(mounts)), "compile-bytecode", details)
+        with self.run.machine.cache.scratch(plain_path=not self.run.runtime.isolated) as folder:
+            self._run(Launch(site, folder, tuple(mounts)), Job(CompileBytecode(modules), self.cell.arch, {}))
 
-    def _run(self, job: Job, task: str, details: Mapping[str, object]) -> tuple[dict[str, Any], Ended]:
+    def _run(self, launch: Launch, job: Job) -> tuple[dict[str, Any], Ended]:
         shutil.copytree(
-            Path(inside.__file__).parent, job.work / "tools/inside", ignore=shutil.ignore_patterns("__pycache__")
+            Path(inside.__file__).parent, launch.work / "tools/inside", ignore=shutil.ignore_patterns("__pycache__")
         )
-        (job.work / "job.json").write_text(json.dumps({"task": task, "arch": self.cell.arch, **details}))
+        job.write(launch.work / "job.json")
         self.log.start_part()
         try:
-            ended = self.run.runtime.run(job, self.log.write)
+            ended = self.run.runtime.run(launch, self.log.write)
         finally:
             self.log.flush()
         try:
-            result: dict[str, Any] = json.loads((job.work / "result.json").read_bytes())
+            result: dict[str, Any] = json.loads((launch.work / "result.json").read_bytes())
         except (FileNotFoundError, ValueError):
             raise self.failure(ended.exit_code or 1) from None
         if problem := result.get("problem"):
             raise (InfrastructureError if result.get("infrastructure") else CellError)(self.clean(problem))
-        if job.interactive:
+        if job.shell:
             raise ShellClosed
         if "exit_code" in result:
             raise self.failure(result["exit_code"])
@@ -201,7 +191,7 @@ class ShellClosed(Exception):
 
 @contextmanager
 def open_workdir(run: Run, cell: Cell, framework: Pin | None, log: StepLog) -> Iterator[WorkDir]:
-    with run.machine.cache.scratch(plain_path=run.runtime.name == "host") as folder:
+    with run.machine.cache.scratch(plain_path=not run.runtime.isolated) as folder:
         patch = run.folder.cell_folder(cell.id) / run.folder.patch_file.name
         copy_source(run.checkout, run.plan.source, patch, folder / "source")
         yield WorkDir(run, cell, framework, folder, log)

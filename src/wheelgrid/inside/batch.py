@@ -6,6 +6,7 @@ import shlex
 from dataclasses import dataclass, field
 
 from .pytest_run import Attempt, Outcome, attempt
+from .test_tasks import RunSuite
 from .workspace import Workspace, say, shell_arguments
 
 _NO_TESTS_COLLECTED = 5
@@ -39,17 +40,17 @@ class Batch:
                 self.outcomes[test_id] = {**failure, "outcome": "passed", "flaky": True}
 
 
-def pytest_options(workspace: Workspace) -> list[str]:
-    job = workspace.job
-    return [*(["-m", job["markers"]] if job["markers"] else []), *job["args"]]
+def pytest_options(workspace: Workspace[RunSuite]) -> list[str]:
+    task = workspace.task
+    return [*(["-m", task.markers] if task.markers else []), *task.args]
 
 
-def run_batch(workspace: Workspace, paths: list[str], groups: list[str]) -> Batch:
+def run_batch(workspace: Workspace[RunSuite], paths: list[str], groups: list[str]) -> Batch:
     """`groups` holds each worker's GPUs."""
-    job, batch = workspace.job, Batch()
+    task, batch = workspace.task, Batch()
     arguments, env = _command(workspace, paths, groups)
-    say(f"+ {job['command'] or shlex.join(['pytest', *arguments[1:]])}")
-    settings = {"gpu_groups": groups, **{key: job[key] for key in ("skipped_files", "skipped_tests", "only")}}
+    say(f"+ {task.command or shlex.join(['pytest', *arguments[1:]])}")
+    settings = {"gpu_groups": groups, **{key: getattr(task, key) for key in ("skipped_files", "skipped_tests", "only")}}
 
     def run_except(done: set[str]) -> Attempt:
         latest = attempt(workspace, arguments, env, {**settings, "done": list(done)})
@@ -60,27 +61,27 @@ def run_batch(workspace: Workspace, paths: list[str], groups: list[str]) -> Batc
         known = set(batch.outcomes)
         latest = run_except(known)
         unfinished = not batch.collected or batch.collected - batch.outcomes.keys()
-        if job["command"] or not (latest.died and unfinished and len(batch.outcomes) > len(known)):
+        if task.command or not (latest.died and unfinished and len(batch.outcomes) > len(known)):
             break
-    for _ in range(job["retries"]):
+    for _ in range(task.retries):
         if batch.failed:
             run_except(batch.outcomes.keys() - batch.failed)
     if never_ran := sorted(batch.collected - batch.outcomes.keys()):
         batch.problems.append(f"pytest stopped early: {len(never_ran)} tests never ran, such as {never_ran[0]}.")
-    if job["command"] and job["isolate"] == "file" and not batch.outcomes and not latest.exit_code:
+    if task.command and task.isolate == "file" and not batch.outcomes and not latest.exit_code:
         batch.problems.append(f"The command reported no test for {paths[0]}.\nCheck that it writes {{junit}}.")
     return batch
 
 
-def _command(workspace: Workspace, paths: list[str], groups: list[str]) -> tuple[list[str], dict[str, str]]:
-    job, devices = workspace.job, ",".join(groups)
+def _command(workspace: Workspace[RunSuite], paths: list[str], groups: list[str]) -> tuple[list[str], dict[str, str]]:
+    task, devices = workspace.task, ",".join(groups)
     env = {**workspace.env, "CUDA_VISIBLE_DEVICES": devices, "WHEELGRID_GPUS": devices}
-    workers = 1 if job["isolate"] == "file" else len(groups) or job["workers"]
+    workers = 1 if task.isolate == "file" else len(groups) or task.workers
     if groups:
         # So that `-n auto` in the project's own settings starts a worker for each lease.
         env["PYTEST_XDIST_AUTO_NUM_WORKERS"] = str(workers)
-    if job["command"]:
+    if task.command:
         env.update(PYTEST_PLUGINS="wheelgrid_pytest", WHEELGRID_FILE=paths[0] if paths else "")
-        return shell_arguments(job["command"]), env
+        return shell_arguments(task.command), env
     pytest = [f"{workspace.root}/env/bin/pytest", "-p", "wheelgrid_pytest", "--continue-on-collection-errors"]
     return [*pytest, *(["-n", str(workers)] if workers > 1 else []), *pytest_options(workspace), *paths], env

@@ -8,6 +8,7 @@ import shlex
 import subprocess
 from pathlib import Path
 
+from .build_tasks import Build, CompileBytecode, PrintVersion
 from .toolchain import wrap_compilers
 from .workspace import ProblemError, Result, Workspace, say, shell_arguments
 
@@ -67,17 +68,17 @@ sys.meta_path.insert(0, Finder())
 """
 
 
-def compile_bytecode(workspace: Workspace) -> Result:
+def compile_bytecode(workspace: Workspace[CompileBytecode]) -> Result:
     """Importing compiles just the modules that are used, a small part of a framework."""
     env = {name: value for name, value in workspace.env.items() if name != "PYTHONDONTWRITEBYTECODE"}
     (workspace.site / "unpacked.pth").write_text("\n".join(map(str, sorted(workspace.root.glob("unpacked/*/site")))))
-    command = [workspace.python, "-c", _IMPORT_ALL, *workspace.job["modules"]]
+    command = [workspace.python, "-c", _IMPORT_ALL, *workspace.task.modules]
     subprocess.run(command, cwd=workspace.root / "home", env=env, capture_output=True)
     return {}
 
 
-def run_version_command(workspace: Workspace) -> Result:
-    command = workspace.job["command"]
+def run_version_command(workspace: Workspace[PrintVersion]) -> Result:
+    command = workspace.task.command
     say(f"+ {command}")
     ended = subprocess.run(shell_arguments(command), cwd=workspace.source, env=workspace.env, stdout=subprocess.PIPE)
     if ended.returncode:
@@ -85,42 +86,42 @@ def run_version_command(workspace: Workspace) -> Result:
     return {"output": ended.stdout.decode(errors="replace").strip()}
 
 
-def build(workspace: Workspace) -> Result:
-    job = workspace.job
+def build(workspace: Workspace[Build]) -> Result:
+    task = workspace.task
     out = workspace.root / "out"
     out.mkdir()
     workspace.env["WHEELGRID_OUT"] = str(out)
     wrap_compilers(workspace)
     _answer_for_absent_gpu(workspace)
-    command = job["command"] or f"cd {shlex.quote(job['package'])} && {_default_command(workspace, out)}"
-    if job["shell"]:
-        workspace.open_shell([*job["before"], f"({command})"])
+    command = task.command or f"cd {shlex.quote(task.package)} && {_default_command(workspace, out)}"
+    if workspace.job.shell:
+        workspace.open_shell([*workspace.job.before, f"({command})"])
     workspace.run_before_commands()
     workspace.run_shell(command)
     workspace.check_framework("the build")
     return {}
 
 
-def _answer_for_absent_gpu(workspace: Workspace) -> None:
+def _answer_for_absent_gpu(workspace: Workspace[Build]) -> None:
     """Many set-up scripts look for a GPU, and without one fail or leave their kernels out."""
-    job = workspace.job
-    script = workspace.source / job["package"] / (job["setup_script"] or "setup.py")
+    task = workspace.task
+    script = workspace.source / task.package / (task.setup_script or "setup.py")
     archs = re.findall(r"([0-9]+)\.([0-9])", workspace.env.get("WHEELGRID_GPU_ARCHS", ""))
     # A script that reads one of these has its own way to build without a GPU.
     if not archs or not script.is_file() or re.search(rb"FORCE_CUDA|_CUDA_ARCH_LIST", script.read_bytes()):
         return
     oldest = min((int(major), int(minor)) for major, minor in archs)
-    arguments = (f"{workspace.source.resolve()}/", oldest, " ".join(job["compiler"]["gencode"]))
+    arguments = (f"{workspace.source.resolve()}/", oldest, " ".join(task.gencode))
     (workspace.site / "_wheelgrid_gpu.py").write_text(_ANSWER_FOR_GPU.format(arguments=arguments), encoding="utf-8")
     (workspace.site / "_wheelgrid_gpu.pth").write_text("import _wheelgrid_gpu\n")
 
 
-def _default_command(workspace: Workspace, out: Path) -> str:
-    job = workspace.job
-    if job["setup_script"]:
-        return shlex.join(["python", job["setup_script"], "bdist_wheel", "--dist-dir", str(out)])
+def _default_command(workspace: Workspace[Build], out: Path) -> str:
+    task = workspace.task
+    if task.setup_script:
+        return shlex.join(["python", task.setup_script, "bdist_wheel", "--dist-dir", str(out)])
     script = workspace.root / "tools/backend/build_wheel.py"
     script.parent.mkdir(exist_ok=True)
-    arguments = json.dumps([job["backend"], job["backend_path"], job["config_settings"], str(out)])
+    arguments = json.dumps([task.backend, task.backend_path, task.config_settings, str(out)])
     script.write_text(_CALL_BACKEND.format(arguments=arguments), encoding="utf-8")
     return shlex.join(["python", str(script)])

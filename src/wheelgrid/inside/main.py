@@ -5,17 +5,22 @@ from __future__ import annotations
 import json
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from . import building, testing
+from .build_tasks import Build, CompileBytecode, PrintVersion
+from .job import Job
 from .processes import adopt_orphans, end_descendants, end_with_caller
-from .workspace import ProblemError, Workspace
+from .test_tasks import RunSuite
+from .workspace import ProblemError, Result, Workspace
 
-TASKS = {
-    "compile-bytecode": building.compile_bytecode,
-    "version": building.run_version_command,
-    "build": building.build,
-    "test": testing.run_suite,
+TASKS: dict[type, Callable[[Workspace[Any]], Result]] = {
+    CompileBytecode: building.compile_bytecode,
+    PrintVersion: building.run_version_command,
+    Build: building.build,
+    RunSuite: testing.run_suite,
 }
 
 
@@ -24,9 +29,9 @@ def main() -> None:
     os.umask(0o022)
     adopt_orphans()
     end_with_caller(root / "alive")
-    job = json.loads((root / "job.json").read_text(encoding="utf-8"))
+    job = Job.read(root / "job.json")
     try:
-        result = TASKS[job["task"]](Workspace(root, job))
+        result = TASKS[type(job.task)](Workspace(root, job, job.task))
     except ProblemError as error:
         result = error.result
     finally:

@@ -14,6 +14,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from .processes import end_descendants, send
+from .test_tasks import RunSuite
 from .workspace import Workspace, say
 
 Outcome = dict[str, Any]
@@ -51,34 +52,36 @@ class Attempt:
             self.outcomes[outcome["id"]] = outcome
 
 
-def attempt(workspace: Workspace, arguments: list[str], env: dict[str, str], settings: dict[str, Any]) -> Attempt:
-    job, result = workspace.job, Attempt()
+def attempt(
+    workspace: Workspace[RunSuite], arguments: list[str], env: dict[str, str], settings: dict[str, Any]
+) -> Attempt:
+    task, result = workspace.task, Attempt()
     folder = Path(tempfile.mkdtemp(dir=workspace.root / "tmp"))
     settings = {**settings, "events": str(folder), "source": str(workspace.source)}
     (folder / "settings.json").write_text(json.dumps(settings), encoding="utf-8")
     env = {**env, "WHEELGRID_PYTEST": f"{folder}/settings.json", "WHEELGRID_JUNIT": f"{folder}/junit.xml"}
     with (folder / "output").open("w+b") as output:
         # Processes side by side would interleave their lines.
-        kept = output if job["isolate"] == "file" else None
+        kept = output if task.isolate == "file" else None
         process = subprocess.Popen(
             arguments, cwd=workspace.source, env=env, stdin=subprocess.DEVNULL, stdout=kept, stderr=kept
         )
-        _watch(process, folder, result, job["timeout"])
+        _watch(process, folder, result, task.timeout)
         output.seek(0)
         with _log_lock:
             say(output.read().decode(errors="replace"))
-    if job["command"]:
+    if task.command:
         # The command's own report is what counts; the events only name a test that it lost.
         result.outcomes.clear()
         result.collected.clear()
         _read_junit(folder, result)
     for pid, start in result.running.items():
         signalled = f" by {signal.Signals(-result.exit_code).name}" if result.exit_code < 0 else ""
-        how = f"hung for more than {job['timeout']} s" if pid in result.timed_out else f"crashed{signalled}"
+        how = f"hung for more than {task.timeout} s" if pid in result.timed_out else f"crashed{signalled}"
         result.add({"id": start["id"], "outcome": "failed", "message": f"the process {how}", "died": True})
         result.died = True
     if result.timed_out and not result.died:
-        result.problems.append(f"The tests hung for more than {job['timeout']} s, outside any test.\nSee the log.")
+        result.problems.append(f"The tests hung for more than {task.timeout} s, outside any test.\nSee the log.")
     return result
 
 

@@ -13,6 +13,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from .build_tasks import Build
 from .workspace import ProblemError, Workspace, say
 
 _TOOLS = ("cc", "gcc", "c++", "g++", "clang", "clang++")
@@ -20,15 +21,15 @@ _TOOLS = ("cc", "gcc", "c++", "g++", "clang", "clang++")
 _BORROWED = re.compile(r"(lib)?(curand|cufft|cudalibxt|cudnn|nccl|nvrtc|nvtx|nvToolsExt|cuda_profiler_api)")
 
 
-def wrap_compilers(workspace: Workspace) -> None:
+def wrap_compilers(workspace: Workspace[Build]) -> None:
     root, env = workspace.root, workspace.env
     wrappers = root / "tools/bin"
     wrappers.mkdir()
     # ccache's own stand-ins would call the wrapper again.
     search = ":".join(folder for folder in env["PATH"].split(":") if not folder.rstrip("/").endswith("/ccache"))
     _drop_pythons_own_link_flags(env)
-    cuda_home = _find_toolkit(workspace) if workspace.job["cuda_version"] else None
-    if not cuda_home and "CUDA_HOME" not in workspace.job["env"]:
+    cuda_home = _find_toolkit(workspace) if workspace.task.cuda_version else None
+    if not cuda_home and "CUDA_HOME" not in workspace.job.env:
         # Build scripts take the image's variable for a request to compile kernels.
         env.pop("CUDA_HOME", None)
     flags = _borrow_from_nvidia_wheels(workspace, cuda_home) if cuda_home else []
@@ -49,10 +50,13 @@ def wrap_compilers(workspace: Workspace) -> None:
     settings = {
         "python_flags": python_flags,
         "common_flags": _common_spelling(python_flags),
-        **workspace.job["compiler"],
+        "identity": workspace.task.compilers,
+        "fixed_root": workspace.task.fixed_root,
+        "gencode": workspace.task.gencode,
+        "remotes": workspace.task.remotes,
         "root": str(root),
         "path": search,
-        "ccache": _working_ccache(workspace, search) if workspace.job["compiler"]["cache"] else None,
+        "ccache": _working_ccache(workspace, search) if workspace.task.cache_objects else None,
         "moves": [(str(workspace.site), f"{root}/site"), *([(f"{root}/cuda", str(cuda_home))] if cuda_home else [])],
         "python_includes": [sysconfig.get_path("include"), f"{sys.base_prefix}/include", f"{root}/env/include"],
     }
@@ -87,8 +91,8 @@ def _drop_pythons_own_link_flags(env: dict[str, str]) -> None:
         env.setdefault("LDCXXSHARED", f"{env['CXX']} -pthread -shared")
 
 
-def _find_toolkit(workspace: Workspace) -> Path:
-    env, wanted = workspace.env, workspace.job["cuda_version"]
+def _find_toolkit(workspace: Workspace[Build]) -> Path:
+    env, wanted = workspace.env, workspace.task.cuda_version
     on_path = shutil.which("nvcc", path=env["PATH"])
     homes = [env.get("CUDA_HOME"), f"/usr/local/cuda-{wanted}", "/usr/local/cuda", on_path and Path(on_path).parents[1]]
     releases: dict[str, Path] = {}
@@ -104,7 +108,7 @@ def _find_toolkit(workspace: Workspace) -> Path:
     return releases[wanted]
 
 
-def _borrow_from_nvidia_wheels(workspace: Workspace, home: Path) -> list[str]:
+def _borrow_from_nvidia_wheels(workspace: Workspace[Build], home: Path) -> list[str]:
     """Offers the headers and libraries that the image lacks and the environment has. Returns the compilers' flags."""
     borrowed, system = workspace.root / "borrowed", f"{platform.machine()}-linux-gnu"
     own = {
@@ -123,7 +127,7 @@ def _borrow_from_nvidia_wheels(workspace: Workspace, home: Path) -> list[str]:
     return [f"-I{borrowed}/include"] if (borrowed / "include").exists() else []
 
 
-def _wrap_nvcc(workspace: Workspace, wrappers: Path, home: Path, flags: list[str]) -> None:
+def _wrap_nvcc(workspace: Workspace[Build], wrappers: Path, home: Path, flags: list[str]) -> None:
     """Build scripts call $CUDA_HOME/bin/nvcc, so CUDA_HOME becomes a folder of links with the wrapper in it."""
     env, mirror = workspace.env, workspace.root / "cuda"
     (mirror / "bin").mkdir(parents=True)
@@ -137,7 +141,7 @@ def _wrap_nvcc(workspace: Workspace, wrappers: Path, home: Path, flags: list[str
     env["NVCC_APPEND_FLAGS"] = f"{env.get('NVCC_APPEND_FLAGS', '')} --objdir-as-tempdir".strip()
 
 
-def _write_wrapper(workspace: Workspace, path: Path, real: str, flags: list[str]) -> None:
+def _write_wrapper(workspace: Workspace[Build], path: Path, real: str, flags: list[str]) -> None:
     tools = workspace.root / "tools"
     command = [sys.executable, "-I", "-S", f"{tools}/inside/compiler.py", f"{tools}/compiler.json", real]
     path.parent.mkdir(exist_ok=True)
@@ -146,7 +150,7 @@ def _write_wrapper(workspace: Workspace, path: Path, real: str, flags: list[str]
     path.chmod(0o755)
 
 
-def _working_ccache(workspace: Workspace, search: str) -> str | None:
+def _working_ccache(workspace: Workspace[Build], search: str) -> str | None:
     for program in filter(None, (f"{workspace.root}/tools/ccache/bin/ccache", shutil.which("ccache", path=search))):
         if os.access(program, os.X_OK):
             output = subprocess.run([program, "--version"], env=workspace.env, capture_output=True).stdout

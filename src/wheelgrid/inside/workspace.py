@@ -12,9 +12,12 @@ import subprocess
 import sys
 import venv
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Generic, NoReturn, TypeVar
+
+from .job import Job
 
 Result = dict[str, Any]
+T = TypeVar("T")
 
 
 class ProblemError(Exception):
@@ -29,9 +32,9 @@ def say(text: str) -> None:
     sys.stdout.flush()
 
 
-class Workspace:
-    def __init__(self, root: Path, job: dict[str, Any]) -> None:
-        self.root, self.job = root, job
+class Workspace(Generic[T]):
+    def __init__(self, root: Path, job: Job, task: T) -> None:
+        self.root, self.job, self.task = root, job, task
         self.source = root / "source"
         self.python = str(root / "env/bin/python")
         self.site = root / "env/lib" / "python{}.{}".format(*sys.version_info) / "site-packages"
@@ -44,15 +47,15 @@ class Workspace:
         self._framework_files = self._stat_framework()
 
     def _check_platform(self) -> None:
-        if platform.machine() != self.job["arch"]:
+        if platform.machine() != self.job.arch:
             raise ProblemError(
-                f"The image is for {platform.machine()}, but the cell is for {self.job['arch']}.\n"
+                f"The image is for {platform.machine()}, but the cell is for {self.job.arch}.\n"
                 "Give this CPU an image of its own, in an [[override]]."
             )
         glibc = (os.confstr("CS_GNU_LIBC_VERSION") or "glibc 2.0").split()[1]
-        if int(glibc.split(".")[1]) < self.job["least_glibc_minor"]:
+        if int(glibc.split(".")[1]) < self.job.least_glibc_minor:
             raise ProblemError(
-                f"The locked packages need glibc 2.{self.job['least_glibc_minor']}, but here it is {glibc}.\n"
+                f"The locked packages need glibc 2.{self.job.least_glibc_minor}, but here it is {glibc}.\n"
                 f'Set glibc = "{glibc}" beside the image in the matrix, and lock again.'
             )
 
@@ -80,7 +83,7 @@ class Workspace:
             "UV_LINK_MODE": "copy",
         }
         env.setdefault("PATH", os.defpath)
-        for name, value in self.job["env"].items():
+        for name, value in self.job.env.items():
             # PATH = "/opt/bin:$PATH" extends what the image sets.
             env[name] = re.sub(rf"\$(?:{name}\b|\{{{name}\}})", env.get(name, "").replace("\\", r"\\"), value)
         return {**env, "PATH": f"{root}/env/bin:{env['PATH']}"}
@@ -95,9 +98,9 @@ class Workspace:
         self.run(shell_arguments(command), self.source, shown=command)
 
     def run_before_commands(self) -> None:
-        for command in self.job["before"]:
+        for command in self.job.before:
             self.run_shell(command)
-        if self.job["before"]:
+        if self.job.before:
             self.check_framework("the `before` commands")
 
     def open_shell(self, history: list[str]) -> NoReturn:
@@ -110,7 +113,7 @@ class Workspace:
         raise ProblemError(exit_code=0)
 
     def _framework_folders(self) -> list[Path]:
-        names = self.job["framework"]["distributions"] if self.job["framework"] else ()
+        names = self.job.framework.distributions if self.job.framework else ()
         folders = self.site.glob("*.*-info")
         return [path for path in folders if re.sub(r"[_.]+", "-", path.name.split("-")[0]).lower() in names]
 
@@ -127,10 +130,10 @@ class Workspace:
         return files
 
     def check_framework(self, after: str) -> None:
-        framework = self.job["framework"]
+        framework = self.job.framework
         if not framework:
             return
-        locked = f"The locked {framework['name']} {framework['version']}"
+        locked = f"The locked {framework.name} {framework.version}"
         installed = sorted(path.stem for path in self._framework_folders())
         if installed != self._framework_installs:
             raise ProblemError(
@@ -142,7 +145,7 @@ class Workspace:
             raise ProblemError(f"{locked} was changed during {after}: {name}.\nLeave the framework's files alone.")
         locate = "import importlib.util as u, sys; print(*(u.find_spec(n).origin for n in sys.argv[1:]), sep='\\n')"
         located = subprocess.run(
-            [self.python, "-c", locate, *framework["top_modules"]],
+            [self.python, "-c", locate, *framework.top_modules],
             cwd=self.root / "home",
             env=self.env,
             capture_output=True,

@@ -19,7 +19,10 @@ class Value(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     def changed(self, **fields: object) -> Self:
-        return self.model_copy(update=fields)
+        """A validated copy with other values for these fields."""
+        if unknown := fields.keys() - type(self).model_fields.keys():
+            raise TypeError(f"{type(self).__name__} has no field {min(unknown)}")
+        return self.model_validate({**{name: getattr(self, name) for name in self.model_fields_set}, **fields})
 
 
 class Document(Value):

@@ -60,7 +60,7 @@ def verdict_on(error: CellError | InfrastructureError, machine: Machine) -> dict
 def build_cell(run: Run, cell: Cell, jobs: int, given: Path | None = None) -> CellRecord:
     """Build and audit. A `given` wheel, built elsewhere, takes the place of the build."""
     locked = run.lock.cells[cell.id]
-    image = locked.build.image if locked.build and run.runtime.name == "docker" else None
+    image = locked.build.image if locked.build and run.runtime.isolated else None
     record = start_record(run.folder, run.plan, cell, runtime=run.runtime.name, image=image)
     steps: list[tuple[Step, StepWork]] = [
         ("lock", partial(_fetch_framework, run)),

@@ -21,7 +21,7 @@ from wheelgrid.environment.runtime.engine import (
     pull,
     resolve_tag,
 )
-from wheelgrid.environment.runtime.job import Ended, Job, RuntimeName, Site, launch_arguments, lifeline
+from wheelgrid.environment.runtime.job import Ended, Launch, RuntimeName, Site, launch_arguments, lifeline
 from wheelgrid.environment.runtime.terminal import converse
 from wheelgrid.machine.host import Machine, has_emulator, host_arch
 from wheelgrid.model.axes import python_tag
@@ -31,6 +31,7 @@ ROOT = "/wheelgrid"
 
 class DockerRuntime:
     name: RuntimeName = "docker"
+    isolated = True
     glibc: str | None = None
 
     def __init__(self, machine: Machine) -> None:
@@ -89,26 +90,26 @@ class DockerRuntime:
             pulled.note_use(self._machine, reference)
             return str(self.client.api.inspect_image(reference)["Id"])
 
-    def run(self, job: Job, write: Callable[[bytes], object]) -> Ended:
-        image = self.image_for(job.site)
+    def run(self, launch: Launch, write: Callable[[bytes], object]) -> Ended:
+        image = self.image_for(launch.site)
         self._machine.check_stop()
-        with engine_errors("run the cell"), lifeline(job.work):
-            container = self.client.containers.create(image, **self._options(job))
+        with engine_errors("run the cell"), lifeline(launch.work):
+            container = self.client.containers.create(image, **self._options(launch))
             try:
-                exit_code = self._attend(container, job, write)
+                exit_code = self._attend(container, launch, write)
             finally:
                 self._remove(container)
         self._machine.check_stop()
-        return Ended(exit_code, image if job.site.recipe else job.site.image)
+        return Ended(exit_code, image if launch.site.recipe else launch.site.image)
 
-    def _options(self, job: Job) -> dict[str, Any]:
+    def _options(self, launch: Launch) -> dict[str, Any]:
         from docker.types import DeviceRequest, LogConfig, Mount
 
         runner = self._machine.runner
-        mounts = [Mount(ROOT, str(job.work), type="bind")]
-        for mount in job.mounts:
+        mounts = [Mount(ROOT, str(launch.work), type="bind")]
+        for mount in launch.mounts:
             # The engine would make missing mount points as root.
-            point = job.work / mount.target
+            point = launch.work / mount.target
             point.parent.mkdir(parents=True, exist_ok=True)
             if mount.source.is_dir():
                 point.mkdir(exist_ok=True)
@@ -119,14 +120,14 @@ class DockerRuntime:
             if not Path(source).exists():
                 raise ConfigError(f"The runner file mounts {source}, which does not exist.", "Correct the path.")
             mounts.append(Mount(target, source, "bind", mode != ["rw"]))
-        uuids = [gpu.uuid for gpu in job.gpus]
+        uuids = [gpu.uuid for gpu in launch.gpus]
         # CUDA images ask for every GPU through this variable.
         variables = {"NVIDIA_VISIBLE_DEVICES": ",".join(uuids) or "void"}
-        if job.site.cell.arch != host_arch():
+        if launch.site.cell.arch != host_arch():
             variables["G_SLICE"] = "always-malloc"  # qemu can hang without it
         return {
             "entrypoint": ["/bin/sh"],
-            "command": launch_arguments(ROOT, job.site, job.site.python),
+            "command": launch_arguments(ROOT, launch.site, launch.site.python),
             "user": self._user,
             "working_dir": ROOT,
             "hostname": None if runner.network == "host" else "localhost",
@@ -134,21 +135,21 @@ class DockerRuntime:
             "mounts": mounts,
             "network_mode": runner.network,
             "shm_size": runner.shm_size,
-            "mem_limit": job.memory,
-            "memswap_limit": job.memory,
+            "mem_limit": launch.memory,
+            "memswap_limit": launch.memory,
             "device_requests": [DeviceRequest(device_ids=uuids, capabilities=[["gpu"]])] if uuids else None,
-            "labels": {"wheelgrid.cell": job.site.cell.id},
+            "labels": {"wheelgrid.cell": launch.site.cell.id},
             "log_config": LogConfig(type="none"),
             "init": True,
             "auto_remove": True,
             "use_config_proxy": False,
-            "stdin_open": job.interactive,
-            "tty": job.interactive and os.isatty(0),
+            "stdin_open": launch.interactive,
+            "tty": launch.interactive and os.isatty(0),
         }
 
-    def _attend(self, container: Any, job: Job, write: Callable[[bytes], object]) -> int:
+    def _attend(self, container: Any, launch: Launch, write: Callable[[bytes], object]) -> int:
         api = self.client.api
-        if job.interactive:
+        if launch.interactive:
             socket = container.attach_socket(params=dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1))
         else:
             output = container.attach(stream=True)
@@ -169,7 +170,7 @@ class DockerRuntime:
         threading.Thread(target=watch, daemon=True).start()
         try:
             container.start()
-            if job.interactive:
+            if launch.interactive:
                 converse(container, socket)
             else:
                 for chunk in output:

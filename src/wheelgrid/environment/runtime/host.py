@@ -17,7 +17,7 @@ from wheelgrid.base.errors import InfrastructureError
 from wheelgrid.base.files import sha256_of_file, sha256_of_value
 from wheelgrid.environment.images.recipe import read_pins
 from wheelgrid.environment.images.toolchains import cached_toolchain
-from wheelgrid.environment.runtime.job import Ended, Job, RuntimeName, Site, launch_arguments, lifeline
+from wheelgrid.environment.runtime.job import Ended, Launch, RuntimeName, Site, launch_arguments, lifeline
 from wheelgrid.machine.host import Machine, host_arch
 from wheelgrid.model.axes import cuda_version, python_tag
 
@@ -32,6 +32,7 @@ _DESCRIBE_PYTHON = (
 
 class HostRuntime:
     name: RuntimeName = "host"
+    isolated = False
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
@@ -68,23 +69,23 @@ class HostRuntime:
             "python": sha256_of_value([self._digest(python), upgraded, self._env.get("LD_LIBRARY_PATH")]),
         }
 
-    def run(self, job: Job, write: Callable[[bytes], object]) -> Ended:
-        for mount in job.mounts:
-            target = job.work / mount.target
+    def run(self, launch: Launch, write: Callable[[bytes], object]) -> Ended:
+        for mount in launch.mounts:
+            target = launch.work / mount.target
             target.parent.mkdir(parents=True, exist_ok=True)
             if mount.mode == "frozen":
                 _copy(mount.source, target)
             elif not target.is_symlink():
                 target.symlink_to(mount.source)
         env = dict(self._env)
-        if cuda := self._cuda_home(job.site):
+        if cuda := self._cuda_home(launch.site):
             libraries = filter(None, (env.get("LD_LIBRARY_PATH"), f"{cuda}/lib64"))
             env |= {"CUDA_HOME": str(cuda), "LD_LIBRARY_PATH": ":".join(libraries)}
-        command = ["/bin/sh", *launch_arguments(str(job.work), job.site, str(self._python(job.site)))]
-        if job.interactive:
-            with lifeline(job.work):
+        command = ["/bin/sh", *launch_arguments(str(launch.work), launch.site, str(self._python(launch.site)))]
+        if launch.interactive:
+            with lifeline(launch.work):
                 return Ended(subprocess.run(command, env=env).returncode, None)
-        return Ended(self._supervise(command, env, job.work, write), None)
+        return Ended(self._supervise(command, env, launch.work, write), None)
 
     def _supervise(self, command: list[str], env: dict[str, str], work: Path, write: Callable[[bytes], object]) -> int:
         failures: list[OSError] = []

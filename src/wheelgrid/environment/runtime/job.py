@@ -36,7 +36,7 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Job:
+class Launch:
     """One run of the program in `wheelgrid.inside`, on a work folder that holds its job.json."""
 
     site: Site
@@ -56,6 +56,8 @@ class Ended:
 
 class Runtime(Protocol):
     name: RuntimeName
+    # Whether a job runs in the locked image, at a fixed path, and sees only the GPUs that it is given.
+    isolated: bool
     # The glibc of every cell, where that does not depend on the image.
     glibc: str | None
 
@@ -74,7 +76,7 @@ class Runtime(Protocol):
     def root(self, work: Path) -> str:
         """The work folder's path as a job sees it."""
 
-    def run(self, job: Job, write: Callable[[bytes], object]) -> Ended: ...
+    def run(self, job: Launch, write: Callable[[bytes], object]) -> Ended: ...
 
 
 def launch_arguments(root: str, site: Site, python: str | None) -> list[str]:

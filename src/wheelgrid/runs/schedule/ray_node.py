@@ -1,4 +1,4 @@
-"""What runs on a Ray node: a actor of the run's files, and the tasks that work on them."""
+"""What runs on a Ray node: an actor that holds the run's files, and the tasks that work on them."""
 
 import fcntl
 import os

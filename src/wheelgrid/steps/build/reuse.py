@@ -59,7 +59,7 @@ def build_inputs(
         "branch": run.plan.branch if "WHEELGRID_BRANCH" in str(build) else None,
         "framework": framework and framework.sha256,
         "build dependencies": sorted(pin.sha256 or "" for pin in environment.packages),
-        "image" if run.runtime.name == "docker" else "compilers": site["compilers"],
+        "image" if run.runtime.isolated else "compilers": site["compilers"],
         "Python and system": site["python"],
         "package settings": settings.package.model_dump(),
         **{f"build.{key}": value for key, value in build.items()},

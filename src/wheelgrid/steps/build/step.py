@@ -12,6 +12,7 @@ from wheelgrid.environment.images.recipe import read_pins
 from wheelgrid.environment.images.toolchains import cached_toolchain
 from wheelgrid.environment.runtime.job import Mount
 from wheelgrid.environment.workdir import Work, WorkDir, open_workdir, site_for
+from wheelgrid.inside.build_tasks import Build, PrintVersion
 from wheelgrid.machine.progress import Notice
 from wheelgrid.machine.steplog import StepLog
 from wheelgrid.model.axes import cuda_version, gpu_targets
@@ -74,7 +75,7 @@ def _narrowed_inputs(workdir: WorkDir, environment: Environment) -> dict[str, st
     settings = workdir.cell.settings
     inputs = {"package.inputs": digest_of_files(workdir.source, settings.package.inputs)}
     if command := settings.package.version_command:
-        result, _ = workdir.do(Work("version", settings.build, environment, {"command": command}, {}))
+        result, _ = workdir.do(Work(PrintVersion(command), settings.build, environment))
         inputs["the version command's output"] = result["output"]
     return inputs
 
@@ -86,11 +87,11 @@ def _compile(workdir: WorkDir, environment: Environment, jobs: int, key: str) ->
     with machine.cache.scratch() as shared:
         mounts = _object_cache_mounts(run, cell, shared) if run.options.reuse else []
         work = Work(
-            "build",
+            _build_task(workdir, environment, mounts),
             cell.settings.build,
             environment,
-            _build_details(workdir, environment, mounts),
             _build_variables(workdir, jobs, epoch),
+            shell=run.options.shell == "build",
             mounts=mounts,
             memory=machine.runner.memory,
         )
@@ -129,27 +130,25 @@ def _object_cache_mounts(run: Run, cell: Cell, shared: Path) -> list[Mount]:
     return mounts
 
 
-def _build_details(workdir: WorkDir, environment: Environment, mounts: list[Mount]) -> dict[str, object]:
+def _build_task(workdir: WorkDir, environment: Environment, mounts: list[Mount]) -> Build:
     run, cell = workdir.run, workdir.cell
     package, build = cell.settings.package, cell.settings.build
     project = read_project(workdir.source / package.path)
     targets = [target for arch in build.gpu_archs for target in gpu_targets(arch)]
-    return {
-        "package": package.path,
-        "command": build.command,
-        "setup_script": package.setup_script,
-        "backend": project.backend,
-        "backend_path": project.backend_path,
-        "config_settings": build.config_settings,
-        "cuda_version": None if cell.cuda == "cpu" else cuda_version(cell.cuda),
-        "compiler": {
-            "cache": run.options.reuse,
-            "identity": run.runtime.fingerprint(site_for(run, cell, build, environment))["compilers"],
-            "fixed_root": run.runtime.name == "docker",
-            "gencode": [f"-gencode=arch=compute_{target.partition('_')[2]},code={target}" for target in targets],
-            "remotes": [mount.target for mount in mounts if mount.target.startswith("objects-")],
-        },
-    }
+    return Build(
+        package=package.path,
+        command=build.command,
+        setup_script=package.setup_script,
+        backend=project.backend,
+        backend_path=project.backend_path,
+        config_settings=build.config_settings,
+        cuda_version=None if cell.cuda == "cpu" else cuda_version(cell.cuda),
+        gencode=[f"-gencode=arch=compute_{target.partition('_')[2]},code={target}" for target in targets],
+        cache_objects=run.options.reuse,
+        compilers=run.runtime.fingerprint(site_for(run, cell, build, environment))["compilers"],
+        fixed_root=run.runtime.isolated,
+        remotes=[mount.target for mount in mounts if mount.target.startswith("objects-")],
+    )
 
 
 def _build_variables(workdir: WorkDir, jobs: int, epoch: int) -> dict[str, str]:

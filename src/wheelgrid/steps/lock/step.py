@@ -195,7 +195,7 @@ class _Locker:
             recipe = self._once(key, partial(default_recipe, *key))
         except WheelgridError:
             # The host may have a toolkit of its own.
-            if self._runtime.name == "docker":
+            if self._runtime.isolated:
                 raise
             return None, self._runtime.glibc or DEFAULT_GLIBC
         reference = self._once(("reference", key), partial(reference_to, recipe))

@@ -8,6 +8,7 @@ from wheelgrid.base.errors import CellError
 from wheelgrid.base.files import write_atomically
 from wheelgrid.base.globs import member_matches
 from wheelgrid.environment.workdir import Work, WorkDir
+from wheelgrid.inside.test_tasks import RunSuite
 from wheelgrid.machine.gpus import Gpu, lease
 from wheelgrid.model.axes import cuda_major, target_runs_on
 from wheelgrid.model.config.settings import Suite
@@ -88,26 +89,26 @@ def _work(workdir: WorkDir, record: CellRecord, name: str, selection: Selection,
     write_atomically(wheel.with_name(f"requirements-test-{name}.txt"), requirements_text(workdir.framework, every))
     leased = sorted((gpu for group in groups for gpu in group), key=lambda gpu: int(gpu.index))
     # A container numbers the GPUs that it is given from 0.
-    numbers = {gpu: str(n) if run.runtime.name == "docker" else gpu.index for n, gpu in enumerate(leased)}
+    numbers = {gpu: str(n) if run.runtime.isolated else gpu.index for n, gpu in enumerate(leased)}
     modules = top_level_modules(wheel)
     sees_gpus = record.framework and record.framework.cuda
-    details = {
+    task = RunSuite(
         **suite.model_dump(
             by_alias=False,
             include={"command", "isolate", "workers", "markers", "args", "timeout", "retries", "coverage"},
         ),
-        "paths": selection.paths,
-        "skipped_files": selection.skipped_files,
-        "skipped_tests": selection.skipped_tests,
-        "only": run.options.only_tests,
-        "modules": modules,
-        "imports": modules if suite.imports is None else suite.imports,
-        "gpu_groups": [",".join(numbers[gpu] for gpu in group) for group in groups],
-        "gpu_count": framework_named(cell.settings.framework.package).gpu_count if sees_gpus else None,
-        "cuda_major": 0 if cell.cuda == "cpu" else int(cuda_major(cell.cuda)),
-    }
+        paths=selection.paths,
+        skipped_files=selection.skipped_files,
+        skipped_tests=selection.skipped_tests,
+        only=run.options.only_tests,
+        modules=modules,
+        imports=modules if suite.imports is None else suite.imports,
+        gpu_groups=[",".join(numbers[gpu] for gpu in group) for group in groups],
+        gpu_count=framework_named(cell.settings.framework.package).gpu_count if sees_gpus else None,
+        cuda_major=0 if cell.cuda == "cpu" else int(cuda_major(cell.cuda)),
+    )
     variables = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    return Work("test", suite, environment, details, variables, dependencies, wheel, gpus=leased)
+    return Work(task, suite, environment, variables, run.options.shell == "test", dependencies, wheel, gpus=leased)
 
 
 def _compare(

@@ -1,0 +1,37 @@
+"""The tasks of the build step, as `Job.task`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CompileBytecode:
+    modules: Sequence[str]
+
+
+@dataclass(frozen=True)
+class PrintVersion:
+    command: str
+
+
+@dataclass(frozen=True)
+class Build:
+    package: str
+    command: str | None
+    setup_script: str | None
+    backend: str
+    backend_path: Sequence[str]
+    config_settings: Mapping[str, str]
+    # None in a cpu cell.
+    cuda_version: str | None
+    # nvcc's flags for the matrix's architectures.
+    gencode: Sequence[str]
+    cache_objects: bool
+    # A digest of the compilers, for the objects' keys.
+    compilers: str
+    # Whether the work folder has the same path in every cell.
+    fixed_root: bool
+    # Further ccache folders, from the work folder's root.
+    remotes: Sequence[str]
