@@ -29,7 +29,8 @@ _MODULES = {
     "nightly": ("nightly",),
     "replays": ("repro", "bisect"),
     "tools": ("audit", "report", "pin", "gc", "schema", "completion"),
-    "setup": ("init", "doctor"),
+    "init": ("init",),
+    "doctor": ("doctor",),
 }
 
 

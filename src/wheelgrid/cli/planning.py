@@ -5,7 +5,7 @@ from argparse import Namespace
 from wheelgrid.base.words import counted
 from wheelgrid.cli import github
 from wheelgrid.cli.screen import Screen
-from wheelgrid.model.config.matrix import AXES
+from wheelgrid.model.config.selector import AXES
 from wheelgrid.model.records import Cell
 from wheelgrid.runs.request import Planned, Request, plan_run
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import StringConstraints
 
-from wheelgrid.model.config.matrix import Publish, SharedCache
+from wheelgrid.model.config.publish import Publication, SharedCache
 from wheelgrid.model.config.settings import CellSettings
 from wheelgrid.model.event import EventKind
 from wheelgrid.model.findings import AuditResult
@@ -60,14 +60,6 @@ class Cell(Value):
     settings: CellSettings
     # Why, by suite.
     suites_left_out: dict[str, str] = {}
-
-
-class Publication(Value):
-    """A [[publish]] entry, with its addresses written out for each cell that it selects."""
-
-    entry: Publish
-    to: dict[str, str]
-    latest: dict[str, str] = {}
 
 
 class Plan(Document):

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from wheelgrid.base.errors import ConfigError
-from wheelgrid.model.records import Cell, CellRecord, Plan, Publication
+from wheelgrid.model.config.publish import Publication
+from wheelgrid.model.records import Cell, CellRecord, Plan
 from wheelgrid.storage.urls import BucketUrl, parse_folder
 
 COLLISION_ADVICE = (

@@ -9,7 +9,8 @@ from urllib.parse import unquote
 
 from wheelgrid.base.errors import CellError
 from wheelgrid.base.files import write_atomically
-from wheelgrid.model.records import Cell, CellRecord, Publication
+from wheelgrid.model.config.publish import Publication
+from wheelgrid.model.records import Cell, CellRecord
 from wheelgrid.storage import sidecars
 from wheelgrid.storage.backoff import PATIENT, Backoff
 from wheelgrid.storage.destinations import project_of

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from wheelgrid.base.errors import ConfigError, InfrastructureError
-from wheelgrid.model.config.matrix import SharedCache
+from wheelgrid.model.config.publish import SharedCache
 from wheelgrid.model.records import BuiltWheel, Sha256
 from wheelgrid.model.stored import Document
 from wheelgrid.storage.backoff import Backoff

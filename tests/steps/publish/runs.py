@@ -14,11 +14,11 @@ from typing import Any
 
 from wheelgrid.base.files import sha256_of_file, sha256_of_value
 from wheelgrid.machine.progress import Progress
-from wheelgrid.model.config.matrix import Publish, SharedCache
+from wheelgrid.model.config.publish import Publication, Publish, SharedCache
 from wheelgrid.model.config.settings import CellSettings
 from wheelgrid.model.event import Event
 from wheelgrid.model.findings import AuditResult
-from wheelgrid.model.records import BuiltWheel, Cell, CellRecord, Lock, Plan, Publication
+from wheelgrid.model.records import BuiltWheel, Cell, CellRecord, Lock, Plan
 from wheelgrid.model.runfolder import RunFolder
 from wheelgrid.source.state import take_snapshot
 from wheelgrid.steps.publish.step import PublishResult, publish

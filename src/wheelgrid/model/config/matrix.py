@@ -2,41 +2,22 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field
 
 from wheelgrid.base.errors import ConfigError
 from wheelgrid.base.files import sha256_of_value
 from wheelgrid.base.secrets import without_credentials
-from wheelgrid.model import axes
+from wheelgrid.model.config.publish import Publish, SharedCache
+from wheelgrid.model.config.selector import Arch, Cuda, Flavor, Lower, Python, Selector
 from wheelgrid.model.config.settings import Settings
 from wheelgrid.model.config.table import Listed, Strings, Table, read_toml
 from wheelgrid.model.event import EventKind
 
-_lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-Cuda = Annotated[str, BeforeValidator(axes.read_cuda)]
-Python = Annotated[str, BeforeValidator(axes.read_python)]
-Arch = Annotated[str, BeforeValidator(axes.read_arch)]
-Flavor = Annotated[str, BeforeValidator(axes.read_flavor)]
-
-AXES = ("cuda", "python", "arch", "flavor")
-
-
-class Selector(Table):
-    """Values by axis. An axis that is left out matches anything."""
-
-    cuda: Annotated[tuple[Cuda, ...], Listed] = ()
-    python: Annotated[tuple[Python, ...], Listed] = ()
-    arch: Annotated[tuple[Arch, ...], Listed] = ()
-    flavor: Annotated[tuple[Flavor, ...], Listed] = ()
-
-    def matches(self, values: dict[str, str]) -> bool:
-        return all(not wanted or values.get(name) in wanted for name, wanted in self)
-
 
 class Condition(Selector):
-    event: Annotated[tuple[Annotated[EventKind, _lower], ...], Listed] = ()
+    event: Annotated[tuple[Annotated[EventKind, Lower], ...], Listed] = ()
 
 
 class Axes(Table):
@@ -61,42 +42,6 @@ class Events(Table):
 
 class Override(Settings):
     when: Condition = Field(description="The cells and events that this entry changes.")
-
-
-def _check_bucket_address(address: str | None) -> str | None:
-    if address is not None and not address.startswith(("bos://", "s3://", "file://")):
-        raise ValueError(f"'{address}' must start with bos://, s3:// or file://")
-    return address
-
-
-class Publish(Table):
-    to: str = Field(description="The root of a package index: bos://, s3:// or file://.")
-    latest: str | None = Field(None, description="An alias of `to` that follows the newest commit.")
-    layout: Annotated[Literal["index", "flat"], _lower] = Field(
-        "index", description="'index' gives each package a folder; 'flat' puts the wheels right under `to`."
-    )
-    branches: Strings = Field((), description="Globs on the pushed branch.")
-    tags: Strings = Field((), description="Globs on the pushed tag.")
-    when: Selector = Field(default_factory=Selector, description="The cells to publish; default: all.")
-    require: Annotated[Literal["passed", "built"], _lower] = Field(
-        "passed", description="What each of those cells must have reached."
-    )
-    endpoint: str | None = Field(None, description="The storage service's address.")
-
-    _addresses = field_validator("to", "latest")(_check_bucket_address)
-
-    @model_validator(mode="after")
-    def _needs_refs(self) -> Self:
-        if not self.branches and not self.tags:
-            raise ValueError('give the refs that may publish, as branches = ["main"] or tags = ["v*"]')
-        return self
-
-
-class SharedCache(Table):
-    url: str = Field(description="A folder in a bucket that anyone reads and only a push writes.")
-    endpoint: str | None = Field(None, description="The storage service's address.")
-
-    _addresses = field_validator("url")(_check_bucket_address)
 
 
 class Matrix(Settings):

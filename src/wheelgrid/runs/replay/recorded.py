@@ -11,7 +11,8 @@ from wheelgrid.base.files import sha256_of_file, write_atomically
 from wheelgrid.environment.context import Options
 from wheelgrid.machine.host import Machine
 from wheelgrid.machine.network import Network, local_path
-from wheelgrid.model.config.matrix import AXES, find_matrix_file, read_matrix
+from wheelgrid.model.config.matrix import find_matrix_file, read_matrix
+from wheelgrid.model.config.selector import AXES
 from wheelgrid.model.event import Event
 from wheelgrid.model.records import Cell, CellRecord, Lock, Plan, Source
 from wheelgrid.model.runfolder import PATCH, RECORD, RunFolder

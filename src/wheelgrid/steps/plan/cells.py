@@ -7,7 +7,8 @@ from itertools import product
 from typing import Any
 
 from wheelgrid.base.errors import ConfigError, suggest
-from wheelgrid.model.config.matrix import AXES, Axes, Matrix, Selector
+from wheelgrid.model.config.matrix import Axes, Matrix
+from wheelgrid.model.config.selector import AXES, Selector
 from wheelgrid.model.config.settings import DEFAULT_SUITE, CellSettings, Settings
 from wheelgrid.model.templates import fill
 

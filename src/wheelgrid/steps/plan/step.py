@@ -4,16 +4,17 @@ from collections.abc import Mapping, Sequence
 
 from wheelgrid.base.errors import ConfigError
 from wheelgrid.base.globs import matching
-from wheelgrid.model.config.matrix import AXES, Matrix, Publish
+from wheelgrid.model.config.matrix import Matrix
+from wheelgrid.model.config.selector import AXES
 from wheelgrid.model.config.settings import CellSettings
 from wheelgrid.model.event import Event
-from wheelgrid.model.records import Cell, Plan, Publication
-from wheelgrid.model.templates import cell_values, fill
+from wheelgrid.model.records import Cell, Plan
+from wheelgrid.model.templates import cell_values
 from wheelgrid.source.changes import Changes
 from wheelgrid.source.state import Snapshot
 from wheelgrid.steps.plan.cells import expand_axes, resolve_settings, select
 from wheelgrid.steps.plan.checks import SettingsCheck
-from wheelgrid.storage.urls import parse_folder
+from wheelgrid.steps.plan.publications import check_bucket_url, plan_publication
 
 
 def make_plan(
@@ -34,7 +35,7 @@ def make_plan(
     by_event = {kind: select(values, table.cells, f"{origin}: event.{kind}.cells") for kind, table in matrix.event}
     ids = by_event[event.kind]
     if matrix.cache:
-        _check_address(matrix.cache.url, matrix.cache.endpoint, f"{origin}: cache.url")
+        check_bucket_url(matrix.cache.url, matrix.cache.endpoint, f"{origin}: cache.url")
     check = SettingsCheck(snapshot, origin)
     cells = []
     for cell_id in ids:
@@ -58,7 +59,7 @@ def make_plan(
         left_out=dict.fromkeys(sorted(values.keys() - set(ids)), f"not in event.{event.kind}.cells"),
         notes=(f"Every suite runs: {changes.doubt}.",) if gated and changes.doubt else (),
         publications=tuple(
-            _publication(entry, pushed, f"{origin}: publish[{number}]")
+            plan_publication(entry, pushed, f"{origin}: publish[{number}]")
             for number, entry in enumerate(matrix.publish, 1)
         ),
         shared_cache=matrix.cache,
@@ -81,25 +82,3 @@ def _suites_left_out(settings: CellSettings, changes: Changes, matrix_file: str)
         # A suite whose own tests changed runs too.
         if suite.when_changed and not matching([*suite.when_changed, *suite.paths], changes.files)
     }
-
-
-def _publication(entry: Publish, cells: Mapping[str, dict[str, str]], where: str) -> Publication:
-    chosen = {cell_id: values for cell_id, values in cells.items() if entry.when.matches(values)}
-    if cells and not chosen:
-        raise ConfigError(f"{where}.when matches no cell of a push.", "Correct it, or remove the entry.")
-
-    def addresses(key: str, template: str | None) -> dict[str, str]:
-        filled = {cell: fill(template, values, where, (key,)) for cell, values in chosen.items() if template}
-        for address in set(filled.values()):
-            _check_address(address, entry.endpoint, f"{where}.{key}")
-        return filled
-
-    return Publication(entry=entry, to=addresses("to", entry.to), latest=addresses("latest", entry.latest))
-
-
-def _check_address(address: str, endpoint: str | None, where: str) -> None:
-    """On every event, so that a pull request finds the mistake before it is merged."""
-    try:
-        parse_folder(address, endpoint, {})
-    except ConfigError as error:
-        raise ConfigError(f"{where}: {error.problem}", error.next_step) from None

@@ -9,8 +9,9 @@ from wheelgrid.base.errors import PublishRefusedError
 from wheelgrid.base.files import sha256_of_file
 from wheelgrid.base.words import listing
 from wheelgrid.machine.progress import Emit
+from wheelgrid.model.config.publish import Publication
 from wheelgrid.model.event import Event
-from wheelgrid.model.records import CellRecord, Plan, Publication, Source
+from wheelgrid.model.records import CellRecord, Plan, Source
 from wheelgrid.model.runfolder import RunFolder
 from wheelgrid.source.state import check_head_belongs_to, take_snapshot
 from wheelgrid.steps.publish.store import Store

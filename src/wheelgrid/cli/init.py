@@ -1,19 +1,15 @@
-"""The commands of first contact."""
+"""The init command."""
 
 from argparse import Namespace
 from dataclasses import asdict
 
-from wheelgrid.base.errors import InfrastructureError
 from wheelgrid.cli.screen import Screen
 from wheelgrid.machine.gpus import usable_gpus
 from wheelgrid.runs.request import Request
-from wheelgrid.setup.doctor import examine
 from wheelgrid.setup.init import initialize
 from wheelgrid.setup.origin import own_requirement
 from wheelgrid.setup.survey import Survey
 from wheelgrid.source.git import find_checkout
-
-_STYLES = {"ok": "green", "warning": "yellow", "missing": "bold red"}
 
 
 def init(arguments: Namespace, request: Request, screen: Screen) -> int:
@@ -48,18 +44,3 @@ def _findings(found: Survey) -> dict[str, str]:
         "python": found.requires_python or "any",
         "tests": "; ".join(listed) or "none",
     }
-
-
-def doctor(arguments: Namespace, request: Request, screen: Screen) -> int:
-    checks = []
-    for check in examine(request):
-        checks.append(check)
-        screen.say((f"{check.status:9}", _STYLES[check.status]), f"{check.name:14}{check.detail}")
-        if check.fix:
-            screen.say(f"{'':23}{check.fix}")
-    missing = list(dict.fromkeys(check.name for check in checks if check.status == "missing"))
-    screen.say(
-        f"A run here would fail for: {', '.join(missing)}." if missing else "Nothing that a run needs is missing."
-    )
-    screen.answer({"ok": not missing, "checks": [asdict(check) for check in checks]})
-    return InfrastructureError.exit_code if missing else 0

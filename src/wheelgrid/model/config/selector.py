@@ -1,0 +1,28 @@
+"""Values of the matrix's axes, and tables that select cells by them."""
+
+from typing import Annotated
+
+from pydantic import BeforeValidator
+
+from wheelgrid.model import axes
+from wheelgrid.model.config.table import Listed, Table
+
+Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+Cuda = Annotated[str, BeforeValidator(axes.read_cuda)]
+Python = Annotated[str, BeforeValidator(axes.read_python)]
+Arch = Annotated[str, BeforeValidator(axes.read_arch)]
+Flavor = Annotated[str, BeforeValidator(axes.read_flavor)]
+
+AXES = ("cuda", "python", "arch", "flavor")
+
+
+class Selector(Table):
+    """Values by axis. An axis that is left out matches anything."""
+
+    cuda: Annotated[tuple[Cuda, ...], Listed] = ()
+    python: Annotated[tuple[Python, ...], Listed] = ()
+    arch: Annotated[tuple[Arch, ...], Listed] = ()
+    flavor: Annotated[tuple[Flavor, ...], Listed] = ()
+
+    def matches(self, values: dict[str, str]) -> bool:
+        return all(not wanted or values.get(name) in wanted for name, wanted in self)

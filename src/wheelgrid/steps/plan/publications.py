@@ -1,0 +1,30 @@
+"""Planning where each cell's wheel is published."""
+
+from collections.abc import Mapping
+
+from wheelgrid.base.errors import ConfigError
+from wheelgrid.model.config.publish import Publication, Publish
+from wheelgrid.model.templates import fill
+from wheelgrid.storage.urls import parse_folder
+
+
+def plan_publication(entry: Publish, cells: Mapping[str, dict[str, str]], where: str) -> Publication:
+    chosen = {cell_id: values for cell_id, values in cells.items() if entry.when.matches(values)}
+    if cells and not chosen:
+        raise ConfigError(f"{where}.when matches no cell of a push.", "Correct it, or remove the entry.")
+
+    def addresses(key: str, template: str | None) -> dict[str, str]:
+        filled = {cell: fill(template, values, where, (key,)) for cell, values in chosen.items() if template}
+        for address in set(filled.values()):
+            check_bucket_url(address, entry.endpoint, f"{where}.{key}")
+        return filled
+
+    return Publication(entry=entry, to=addresses("to", entry.to), latest=addresses("latest", entry.latest))
+
+
+def check_bucket_url(address: str, endpoint: str | None, where: str) -> None:
+    """On every event, so that a pull request finds the mistake before it is merged."""
+    try:
+        parse_folder(address, endpoint, {})
+    except ConfigError as error:
+        raise ConfigError(f"{where}: {error.problem}", error.next_step) from None
