@@ -71,7 +71,8 @@ def execute(
 ) -> int:
     from wheelgrid.cli.screen import Screen
 
-    with Screen(environ, arguments.json, replay_command) as screen, _stopping_on_signals() as stop, _no_logging():
+    screen = Screen(environ, arguments.json, replay_command)
+    with screen, _stopping_on_signals() as stop, _logging(screen, verbose=arguments.verbose):
         try:
             return command(arguments, _request(arguments, environ, screen, stop), screen)
         except BrokenPipeError:
@@ -106,14 +107,27 @@ def _request(
     )
 
 
+class _ScreenHandler(logging.Handler):
+    def __init__(self, screen: "Screen") -> None:
+        super().__init__()
+        self._screen = screen
+        # A storage client's log holds credentials.
+        self.addFilter(logging.Filter("wheelgrid"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._screen.debug(record.getMessage())
+
+
 @contextmanager
-def _no_logging() -> Iterator[None]:
-    """nox shows every library's debug log, and a storage client's holds keys."""
-    logging.disable()
+def _logging(screen: "Screen", *, verbose: bool) -> Iterator[None]:
+    """Shows wheelgrid's own debug log under --verbose, and never a library's, as nox's handler would."""
+    root = logging.getLogger()
+    logging.getLogger("wheelgrid").setLevel(logging.DEBUG if verbose else logging.WARNING)
+    handlers, root.handlers = root.handlers, [_ScreenHandler(screen)]
     try:
         yield
     finally:
-        logging.disable(logging.NOTSET)
+        root.handlers = handlers
 
 
 @contextmanager

@@ -41,6 +41,7 @@ _COMMON = {
     "--ref": _option("what was pushed: refs/heads/NAME or refs/tags/NAME"),
     "--base": _option("count changes from the merge base with this", metavar="REF"),
     "--json": _switch("one JSON value on standard output, all else on standard error"),
+    "-v --verbose": _switch("log each command, request and cache decision to standard error"),
 }
 _FROM = {
     "--from": _option(

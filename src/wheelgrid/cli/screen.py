@@ -66,6 +66,11 @@ class Screen:
                 encoding = self._stream.encoding or "utf-8"
                 print(line.encode(encoding, "replace").decode(encoding), file=self._stream, flush=True)
 
+    def debug(self, text: str) -> None:
+        """Prints a line of --verbose."""
+        with self._lock:
+            print(f"debug: {self.as_text(text)}", file=sys.stderr, flush=True)
+
     def table(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         """Never wrapped, so that ids and file names can be copied whole."""
         widths = [max(map(len, column)) + 2 for column in zip(header, *rows, strict=True)]
