@@ -56,13 +56,15 @@ def test_the_readme_lists_every_page():
 def test_the_reference_names_every_key_command_and_field():
     tables = json_schema("matrix")["$defs"]
     keys = {key for name, table in tables.items() if name != "Events" for key in table["properties"]}
+    pages = {"matrix": reference("matrix") + reference("publishing")}
     wanted = {
         "matrix": keys - {"package", "framework", "build", "test", "audit"},
         "runner": json_schema("runner")["properties"],
         "commands": COMMANDS,
         "records": CellRecord.model_fields,
     }
-    assert [(page, n) for page, names in wanted.items() for n in names if f"`{n}`" not in reference(page)] == []
+    texts = {page: pages.get(page) or reference(page) for page in wanted}
+    assert [(page, n) for page, names in wanted.items() for n in names if f"`{n}`" not in texts[page]] == []
 
 
 def test_the_tutorial_works_as_written(blank):

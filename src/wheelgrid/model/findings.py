@@ -13,6 +13,8 @@ CODES: dict[str, Literal["error", "warning"]] = {
     "undefined-symbol": "error",
     "cxx-abi": "error",
     "library-missing": "error",
+    "toolkit-library": "error",
+    "undeclared-import": "error",
     "library-malformed": "error",
     "bundled-driver": "error",
     "bundled-framework": "error",

@@ -164,6 +164,8 @@ class BuiltWheel(Value):
     key: Sha256 | None = None
     image: str | None = None
     source_date_epoch: int | None = None
+    # A digest of each of the build's inputs, by name. Empty in records of release 0.1.
+    inputs: dict[str, str] = {}
     # What changed since this cell was last built here.
     rebuilt_because: tuple[str, ...] = ()
     # Source files that were really compiled, and how many came from the object cache.

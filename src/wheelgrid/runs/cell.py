@@ -173,7 +173,7 @@ def _audit(run: Run, cell: Cell, record: CellRecord, log: StepLog) -> CellRecord
         framework_site=unpacked and unpacked / "site",
         dependencies=tuple(machine.in_parallel(partial(download_dependency, machine), declared)),
         library_archs=settings.audit.library_archs,
-        waive=settings.audit.waive,
+        waive=settings.audit.waivers,
     )
     audit = audit_wheel(wheel, expectation, machine.cache.folder("audit"))
     for member, targets in audit.gpu_code.items():

@@ -5,12 +5,13 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field, StringConstraints
 
 from wheelgrid.model import axes
-from wheelgrid.model.config.table import Strings, Table, Variables
+from wheelgrid.model.config.table import Listed, Strings, Table, Variables
 
 DEFAULT_SUITE = "default"
 
 GpuArchs = Annotated[tuple[str, ...], BeforeValidator(axes.read_gpu_archs)]
 SuiteName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
+GpuCount = Annotated[int, Field(ge=0, le=64)]
 Glibc = Annotated[str, StringConstraints(pattern=r"^2\.[0-9]{2}$")]
 
 
@@ -30,6 +31,7 @@ class Framework(Table):
     index: str | None = Field(None, description="The only index, page of links or folder it comes from.")
     url: str | None = Field(None, description="One wheel's address, instead of an index.")
     version: str = Field("", description="A version specifier, such as >=3.5.0.dev0.")
+    version_from: str | None = Field(None, description="A pyproject.toml or requirements file that gives it instead.")
 
 
 class Stage(Table):
@@ -40,6 +42,7 @@ class Stage(Table):
     glibc: Glibc | None = Field(None, description="The image's glibc, for a lock made without the image.")
     requires: Strings = Field((), description="Python packages to install.")
     requires_extra: Strings = Field((), description="Appended to requires, where a list would replace it.")
+    requires_from: Strings = Field((), description="Requirements files, or pyproject.toml files, to install from.")
     env: Variables = Field({}, description="Environment variables.")
     before: Strings = Field((), description="Shell commands to run first, in the checkout's root.")
 
@@ -48,32 +51,63 @@ class Build(Stage):
     gpu_archs: GpuArchs = Field((), description="GPU architectures, such as 8.0, 9.0a or 9.0+PTX.")
     command: str | None = Field(None, description="A shell command that leaves one wheel in {out}.")
     config_settings: dict[str, str] = Field({}, description="Settings for the PEP 517 backend.")
-    system_packages: Strings = Field((), description="Debian packages to add to the default image.")
+    system_packages: Strings = Field((), description="Packages to add to the image, with its own package manager.")
     cuda_libraries: bool = Field(False, description="Add cuBLAS, cuDNN and the like, not just headers.")
     host_fallback: bool = Field(False, description="A local run with no Docker engine may use the host.")
+    timeout: int = Field(21_600, gt=0, description="Seconds that the build may take.")
+
+
+class Waiver(Table):
+    code: str = Field(description="The code of the findings to let through.")
+    member: str = Field("*", description="A glob on the wheel's files; default: all.")
+    reason: str = Field(min_length=1, description="Why the wheel is sound all the same.")
+
+
+def _check_waiver(value: object) -> object:
+    # Validated here, since a union would report a table's mistake as "not a string".
+    return Waiver.model_validate(value) if isinstance(value, dict) else value
 
 
 class Audit(Table):
-    waive: Strings = Field((), description="Findings to let through: CODE or CODE:MEMBER-GLOB.")
+    waive: Annotated[tuple[Annotated[str | Waiver, BeforeValidator(_check_waiver)], ...], Listed] = Field(
+        (), description="Findings to let through: tables with a reason, or CODE or CODE:MEMBER-GLOB."
+    )
     library_archs: dict[str, GpuArchs] = Field({}, description="Libraries that serve fewer architectures.")
+
+    @property
+    def waivers(self) -> tuple[str, ...]:
+        """Each waiver as CODE or CODE:MEMBER-GLOB."""
+        return tuple(w if isinstance(w, str) else f"{w.code}:{w.member}" for w in self.waive)
 
 
 class Suite(Stage):
     paths: Strings = Field((), description="Test files, folders, globs or test ids.")
-    gpus: int = Field(1, ge=0, le=64, description="GPUs for each worker; 0 if the tests need none.")
+    exclude: Strings = Field((), description="Globs: files to leave out of paths.")
+    groups: Strings = Field((), description="The project's dependency groups to install.")
+    extras: Strings = Field((), description="The package's extras to install.")
+    gpus: GpuCount = Field(1, description="GPUs for each worker; 0 if the tests need none.")
+    gpus_for: dict[str, GpuCount] = Field(
+        {}, description="With isolate: GPUs by glob on the file; the first match wins."
+    )
     workers: int = Field(1, ge=1, le=256, description="Test processes at once, each with its own GPUs.")
     isolate: Annotated[str, StringConstraints(to_lower=True, pattern="(?i)^(none|file)$")] = Field(
         "none", description="'file' runs each test file in a process of its own."
     )
     markers: str | None = Field(None, description="A pytest -m expression.")
     args: Strings = Field((), description="Further arguments for pytest.")
-    command: str | None = Field(None, description="A shell command, in place of pytest, that writes {junit}.")
+    command: str | None = Field(
+        None, description="A shell command, in place of pytest. With no {junit}, each {file} is a test."
+    )
     imports: Strings | None = Field(None, description="Modules to import first; default: the wheel's own.")
     timeout: int = Field(1800, gt=0, description="Seconds that one test, or one command, may take.")
     retries: int = Field(0, ge=0, le=10, description="Reruns of a failed test; a late pass counts as flaky.")
     skip_list: str | None = Field(None, description="A file that lists test files or ids to leave out.")
     when_changed: Strings = Field((), description="Globs: run only if one of these files changed.")
     coverage: bool = Field(False, description="Measure coverage, combined over all processes.")
+    coverage_config: str | None = Field(
+        None, description="coverage.py's settings; default: those in the checkout's root."
+    )
+    artifacts: Strings = Field((), description="Globs: files that the tests write, to keep in the cell's folder.")
     baseline: str | None = Field(None, description="Makes this a benchmark: a file of seconds by GPU model.")
     tolerance: float = Field(0.1, ge=0, description="How much slower than the baseline still passes.")
     optional: bool = Field(False, description="Without these GPUs the suite is not run; never on a push.")

@@ -38,7 +38,7 @@ class SettingsCheck:
         for name in settings.build.system_packages:
             if not re.fullmatch(r"[a-z0-9][a-z0-9+.-]+(=[A-Za-z0-9.+:~-]+)?", name):
                 raise self._error("build.system-packages", f"'{name}' is not a Debian package", "Write NAME=VERSION.")
-        for code in (waiver.partition(":")[0] for waiver in settings.audit.waive):
+        for code in (waiver.partition(":")[0] for waiver in settings.audit.waivers):
             if code not in CODES:
                 raise self._error("audit.waive", f"'{code}' is not an audit code", suggest(code, CODES))
         for name, suite in settings.test.suites.items():
