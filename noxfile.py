@@ -22,6 +22,13 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session(default=False, reuse_venv=True)
+def quick(session: nox.Session) -> None:
+    """The tests that build no wheel and need no Docker or toolchain."""
+    install(session, "run", "dev")
+    session.run("pytest", "-n", "auto", "--dist", "worksteal", "-m", "not slow", *session.posargs)
+
+
+@nox.session(default=False, reuse_venv=True)
 def lint(session: nox.Session) -> None:
     """ruff on all code, mypy on the source, and import-linter on its layers."""
     install(session, "run", "dev")

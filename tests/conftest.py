@@ -37,6 +37,13 @@ def pytest_configure(config):
         trim(HOME / "cache", 12 << 30)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"package_index", "engine", "cuda_home", "tool"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_terminal_summary(terminalreporter):
     left_out = [report for report in terminalreporter.stats.get("skipped", ()) if NO_ENGINE in str(report.longrepr)]
     if left_out:
