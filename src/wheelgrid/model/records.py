@@ -8,7 +8,7 @@ from pydantic import StringConstraints
 from wheelgrid.model.config.publish import Publication, SharedCache
 from wheelgrid.model.config.settings import CellSettings
 from wheelgrid.model.event import EventKind
-from wheelgrid.model.findings import AuditResult
+from wheelgrid.model.findings import AuditResult, Finding
 from wheelgrid.model.stored import Document, Value
 
 Status = Literal["pending", "passed", "failed", "error", "untested", "skipped"]
@@ -171,6 +171,8 @@ class BuiltWheel(Value):
     # Source files that were really compiled, and how many came from the object cache.
     compiled: tuple[str, ...] = ()
     cached_objects: int = 0
+    # What only the build could see, such as a compiler flag. The audit takes these in.
+    findings: tuple[Finding, ...] = ()
 
 
 class TestCounts(Value):
