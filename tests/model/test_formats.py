@@ -22,7 +22,9 @@ def holds(newer, older):
     return newer == older
 
 
-@pytest.mark.parametrize("path", sorted((FORMATS / "1").rglob("*.json")), ids=lambda path: str(path.relative_to(FORMATS)))
+@pytest.mark.parametrize(
+    "path", sorted((FORMATS / "1").rglob("*.json")), ids=lambda path: str(path.relative_to(FORMATS))
+)
 def test_no_stored_value_is_lost(path):
     assert holds(json.loads(KINDS[path.name].read(path).to_json()), json.loads(path.read_text()))
 

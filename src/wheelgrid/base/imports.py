@@ -41,3 +41,32 @@ def imports_in(node: ast.AST, *, optional: bool) -> Iterator[str]:
     elif not isinstance(node, ast.expr) and (optional or not isinstance(node, ast.Try)):
         for child in ast.iter_child_nodes(node):
             yield from imports_in(child, optional=optional)
+
+
+def setup_arguments(script: ast.Module) -> dict[str, object]:
+    """Returns the keyword arguments of a script's `setup(...)` call, as far as they are literals or names for them."""
+    names = {
+        target.id: node.value
+        for node in ast.walk(script)
+        if isinstance(node, ast.Assign)
+        for target in node.targets
+        if isinstance(target, ast.Name)
+    }
+
+    def value_of(node: ast.expr | None, seen: tuple[str, ...] = ()) -> object:
+        match node:
+            case ast.Constant(value):
+                return value
+            case ast.Name(name) if name not in seen:
+                return value_of(names.get(name), (*seen, name))
+            case ast.List(items) | ast.Tuple(items):
+                return [known for item in items if (known := value_of(item, seen)) is not None]
+            case ast.Dict(keys, values):
+                return {str(value_of(k, seen)): value_of(v, seen) for k, v in zip(keys, values, strict=True)}
+            case ast.BinOp(left, ast.Add(), right):
+                sides = value_of(left, seen), value_of(right, seen)
+                return [item for side in sides if isinstance(side, list) for item in side] or None
+        return None
+
+    calls = (n for n in ast.walk(script) if isinstance(n, ast.Call) and ast.unparse(n.func).endswith("setup"))
+    return {word.arg: value_of(word.value) for call in calls for word in call.keywords if word.arg}

@@ -3,19 +3,28 @@
 import ast
 import configparser
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
-from wheelgrid.base.errors import ConfigError
-from wheelgrid.base.imports import imports_in, parse
+from wheelgrid.base.errors import ConfigError, suggest
+from wheelgrid.base.imports import imports_in, parse, setup_arguments
 from wheelgrid.model.config.settings import CellSettings, Stage, Suite
 from wheelgrid.model.config.table import read_toml
 from wheelgrid.model.frameworks import framework_named
+from wheelgrid.packages.requirements import (
+    OWN_PACKAGE,
+    group_requirements,
+    name_of,
+    read_requirements_file,
+    valid_requirements,
+)
 
 _SETUPTOOLS = "setuptools.build_meta:__legacy__"
 # Programs that a matrix's command calls by name, and the package that brings each.
@@ -44,15 +53,24 @@ class Project:
     # What the backend would ask for only once the build has begun, after the lock.
     backend_requires: tuple[str, ...] = ()
     dependencies: tuple[str, ...] = ()
+    name: str = ""
+    extras: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # As written; `group_requirements` reads one.
+    groups: Mapping[str, Any] = field(default_factory=dict)
 
 
 def read_project(folder: Path) -> Project:
+    """Returns what a folder's pyproject.toml declares; its name and extras may come from setup.cfg or setup.py."""
     path = folder / "pyproject.toml"
-    if not path.is_file():
-        return Project(folder)
-    data = read_toml(path)
+    return _read_project(path, read_toml(path) if path.is_file() else {})
+
+
+def _read_project(path: Path, data: dict[str, Any]) -> Project:
+    folder = path.parent
+    legacy = setuptools_options(folder)
     try:
-        system = data.get("build-system", {})
+        system, table = data.get("build-system", {}), data.get("project", {})
+        extras = table.get("optional-dependencies") or legacy.get("extras_require")
         backend = str(system.get("build-backend", _SETUPTOOLS))
         project = Project(
             folder,
@@ -61,14 +79,40 @@ def read_project(folder: Path) -> Project:
             tuple(system.get("requires", Project.build_requires)),
             "requires" in system,
             _backend_requires(backend, data),
-            tuple(data.get("project", {}).get("dependencies", ())),
+            tuple(table.get("dependencies", ())),
+            canonicalize_name(str(table.get("name") or legacy.get("name") or "")),
+            {canonicalize_name(k): listed(v) for k, v in (extras.items() if isinstance(extras, dict) else ())},
+            dict(data.get("dependency-groups", {})),
         )
         for text in (*project.build_requires, *project.backend_requires, *project.dependencies):
             Requirement(text)
-    except (InvalidRequirement, AttributeError, TypeError) as error:
+    except (ValueError, AttributeError, TypeError) as error:
         problem = str(error).splitlines()[0]
         raise ConfigError(f"{path}: its requirements cannot be read: {problem}.", "Correct them.") from error
     return project
+
+
+def setuptools_options(folder: Path, script: str | None = None) -> dict[str, object]:
+    """Returns the options of setup.cfg and the setup script. They are read, not run, so computed ones are missing."""
+    options: dict[str, object] = {}
+    with suppress(configparser.Error, ValueError):
+        config = configparser.ConfigParser(interpolation=None)
+        config.read(folder / "setup.cfg", encoding="utf-8")
+        options = {
+            key: value for name in ("metadata", "options") if name in config for key, value in config[name].items()
+        }
+        options["extras_require"] = dict(config.items("options.extras_require"))
+    return options | {key: value for key, value in setup_arguments(_script(folder, script)).items() if value}
+
+
+def listed(option: object) -> list[str]:
+    """Returns the requirements in an option of setuptools, which is a list or has one on each line."""
+    return valid_requirements(option if isinstance(option, list) else str(option or "").splitlines())
+
+
+def _script(folder: Path, name: str | None) -> ast.Module:
+    path = folder / (name or "setup.py")
+    return parse(path.read_bytes() if path.is_file() else b"")
 
 
 def _backend_requires(backend: str, pyproject: dict[str, Any]) -> tuple[str, ...]:
@@ -77,7 +121,7 @@ def _backend_requires(backend: str, pyproject: dict[str, Any]) -> tuple[str, ...
     if not backend.startswith("scikit_build_core"):
         return ()
     table = pyproject.get("tool", {}).get("scikit-build", {})
-    providers = [str(field.get("provider")).rpartition(".")[2] for field in table.get("metadata", {}).values()]
+    providers = [str(entry.get("provider")).rpartition(".")[2] for entry in table.get("metadata", {}).values()]
     plugins = [package for provider, package in _SCIKIT_BUILD_PROVIDERS.items() if provider in providers]
     # scikit-build-core fills in {root:uri} itself; such a folder cannot be locked.
     asked = [text for text in table.get("build", {}).get("requires", ()) if "{" not in text]
@@ -89,12 +133,14 @@ def _cmake_specifier(table: dict[str, Any]) -> str:
     return "" if version == "CMakeLists.txt" else version
 
 
-def build_requirements(settings: CellSettings, project: Project) -> tuple[str, ...]:
+def build_requirements(settings: CellSettings, project: Project, checkout: Path) -> tuple[str, ...]:
+    """Returns all that a cell's build needs installed, besides the framework."""
     build, script = settings.build, settings.package.setup_script
     requirements = [
         *project.build_requires,
         *project.backend_requires,
         *build.requires,
+        *_without_own(_from_files(build, checkout), project, settings.framework.package),
         *framework_named(settings.framework.package).build_tools,
         *_called_by(build, build.command),
     ]
@@ -104,30 +150,79 @@ def build_requirements(settings: CellSettings, project: Project) -> tuple[str, .
 
 
 def _setuptools_requires(project: Project, script: str | None) -> Iterator[str]:
-    """Read, not run: the lock runs no code of the package. What cannot be read is left for the build to report."""
-    declared: list[str] = []
-    with suppress(configparser.Error, ValueError):
-        config = configparser.ConfigParser(interpolation=None)
-        config.read(project.folder / "setup.cfg", encoding="utf-8")
-        declared += config.get("options", "setup_requires").splitlines()
-    path = project.folder / (script or "setup.py")
-    syntax = parse(path.read_bytes() if path.is_file() else b"")
-    for node in ast.walk(syntax):
-        if isinstance(node, ast.keyword) and node.arg == "setup_requires":
-            with suppress(ValueError, TypeError):
-                value = ast.literal_eval(node.value)
-                declared += value.splitlines() if isinstance(value, str) else map(str, value)
+    yield from listed(setuptools_options(project.folder, script).get("setup_requires"))
     if script or not project.declares_build_requires:
-        declared += [package for module in imports_in(syntax, optional=True) for package in _IMPORTED.get(module, ())]
-    for text in declared:
-        with suppress(InvalidRequirement):
-            yield str(Requirement(text))
+        for module in imports_in(_script(project.folder, script), optional=True):
+            yield from _IMPORTED.get(module, ())
 
 
-def suite_requirements(suite: Suite, project: Project) -> tuple[str, ...]:
+def suite_requirements(suite: Suite, project: Project, checkout: Path, framework: str | None = None) -> tuple[str, ...]:
+    """Returns all that a suite needs installed, besides the wheel and the distribution named `framework`."""
     coverage = ["coverage>=7.10"] if suite.coverage else []
     tools = ("pytest", "pytest-xdist", *coverage, *_called_by(suite, suite.command))
-    return (*tools, *suite.requires, *project.dependencies)
+    declared = [*_from_files(suite, checkout), *(f"{OWN_PACKAGE}[{_extra(project, name)}]" for name in suite.extras)]
+    for group in suite.groups:
+        root = read_project(checkout)
+        owner = (
+            project if canonicalize_name(group) in map(canonicalize_name, project.groups) or not root.groups else root
+        )
+        requirements = group_requirements(owner.groups, group, owner.folder / "pyproject.toml")
+        declared += requirements if owner is project else _expanded(requirements, root, {root.name})
+    return (*tools, *suite.requires, *project.dependencies, *_without_own(declared, project, framework))
+
+
+def _extra(project: Project, name: str) -> str:
+    if canonicalize_name(name) not in project.extras:
+        raise ConfigError(
+            f"test.extras: the package in {project.folder} has no extra '{name}' that is written out.",
+            suggest(name, project.extras) or "List its packages in test.requires.",
+        )
+    return canonicalize_name(name)
+
+
+def _from_files(stage: Stage, checkout: Path) -> Iterator[str]:
+    for path in (checkout / name for name in stage.requires_from):
+        if path.suffix == ".toml":
+            other = _read_project(path, read_toml(path))
+            yield from _expanded(other.dependencies, other, {other.name})
+        else:
+            yield from read_requirements_file(path)
+
+
+def _expanded(requirements: Iterable[str], project: Project, names: set[str]) -> Iterator[str]:
+    """Replaces each requirement on the project itself, which goes by `names`, with those of the extras it names."""
+    waiting, seen = list(requirements), set[str]()
+    for text in waiting:
+        if name_of(text) not in names:
+            yield text
+            continue
+        for extra in sorted(set(map(canonicalize_name, Requirement(text).extras)) - seen):
+            seen.add(extra)
+            waiting += project.extras.get(extra, ())
+
+
+def _without_own(requirements: Iterable[str], project: Project, framework: str | None) -> list[str]:
+    expanded = _expanded(requirements, project, {project.name, OWN_PACKAGE})
+    return [text for text in expanded if name_of(text) not in framework_named(framework).distributions]
+
+
+def specifier_in(path: Path, distributions: Sequence[str]) -> str:
+    """Returns the first version specifier that a pyproject.toml or requirements file gives one of `distributions`."""
+    if path.suffix == ".toml":
+        project = _read_project(path, read_toml(path))
+        extras = (text for texts in project.extras.values() for text in texts)
+        groups = (text for name in project.groups for text in group_requirements(project.groups, name, path))
+        texts: Iterable[str] = chain(project.dependencies, project.build_requires, extras, groups)
+    else:
+        texts = read_requirements_file(path)
+    linux = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix"}
+    for requirement in (Requirement(text) for text in texts if name_of(text) in distributions):
+        if requirement.specifier and (not requirement.marker or requirement.marker.evaluate(linux)):
+            return str(requirement.specifier)
+    raise ConfigError(
+        f"framework.version-from: {path} gives no version for {' or '.join(distributions)}.",
+        "Add one there, or set framework.version instead.",
+    )
 
 
 def _called_by(stage: Stage, command: str | None) -> list[str]:

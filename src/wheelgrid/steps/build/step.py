@@ -40,16 +40,16 @@ def build_wheel(run: Run, cell: Cell, framework: Pin | None, jobs: int, log: Ste
         inputs = reuse.build_inputs(run, cell, framework, environment, narrowed)
         key = sha256_of_value(inputs)
         if not (run.options.reuse and run.options.reuse_wheels):
-            return _compile(workdir(), environment, jobs, key)
+            return _compile(workdir(), environment, jobs, key).changed(inputs=inputs)
         stack.enter_context(run.machine.cache.lock(f"building-{key}"))
         if wheel := reuse.find_wheel(run, cell, key):
             log.say(f"Reused {wheel.name}: every input is the same as in an earlier {wheel.built_by} run.")
-            wheel = wheel.changed(reused=True, rebuilt_because=(), compiled=(), cached_objects=0)
+            wheel = wheel.changed(reused=True, inputs=inputs, rebuilt_because=(), compiled=(), cached_objects=0)
         else:
             if changed := reuse.what_changed(run, cell, inputs):
                 log.say(why := f"Rebuilding; changed: {', '.join(changed)}.")
                 run.machine.emit(Notice(why, cell.id))
-            wheel = _compile(workdir(), environment, jobs, key).changed(rebuilt_because=changed)
+            wheel = _compile(workdir(), environment, jobs, key).changed(inputs=inputs, rebuilt_because=changed)
             reuse.keep_wheel(run, wheel, folder / wheel.name)
         run.machine.cache.remember(run.fact_about(cell, "inputs"), inputs)
         return wheel

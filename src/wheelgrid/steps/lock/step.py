@@ -113,10 +113,14 @@ class _Locker:
         environment = partial(self._environment, cell, metadata)
         return CellLock(
             framework=pin,
-            build=environment(settings.build, build_requirements(settings, project), before.build if before else None),
+            build=environment(
+                settings.build, build_requirements(settings, project, self._checkout), before.build if before else None
+            ),
             suites={
                 name: environment(
-                    suite, suite_requirements(suite, project), before.suites.get(name) if before else None
+                    suite,
+                    suite_requirements(suite, project, self._checkout, settings.framework.package),
+                    before.suites.get(name) if before else None,
                 )
                 for name, suite in settings.test.suites.items()
             },
