@@ -36,6 +36,8 @@ def audit(arguments: Namespace, request: Request, screen: Screen) -> int:
     for finding in result.findings:
         style = {"error": "bold red", "warning": "yellow"}.get(finding.severity, "")
         screen.say((f"{finding.severity} {finding.code}", style), f": {finding.message}")
+        if finding.severity == "error" and finding.how_to_waive:
+            screen.say(f"  {finding.how_to_waive} Here: --waive {finding.code}")
     screen.say(f"{arguments.wheel.name}: ", ("failed", "bold red") if result.errors else ("passed", "green"))
     screen.answer({"wheel": arguments.wheel.name, "passed": not result.errors, **result.model_dump(mode="json")})
     return 1 if result.errors else 0

@@ -1,5 +1,7 @@
 """What an audit reports."""
 
+import glob
+import json
 from typing import Literal
 
 from wheelgrid.model.stored import Value
@@ -26,11 +28,29 @@ CODES: dict[str, Literal["error", "warning"]] = {
     "record": "error",
     "name-mismatch": "error",
     "version-mismatch": "error",
+    "prebuilt-binary": "error",
+    "stub-rpath": "error",
+    "native-cpu": "warning",
+    "origin-unknown": "warning",
+    "framework-cuda": "warning",
     "symbols-unchecked": "warning",
     "tags-differ": "warning",
     "build-rpath": "warning",
     "stray-file": "warning",
     "framework-undeclared": "warning",
+}
+
+# When a wheel with this finding may be sound all the same.
+_SOUND_IF = {
+    "no-kernels": "it compiles its kernels at run time",
+    "cuda-major": "it picks a library for each CUDA major",
+    "toolkit-library": "its users have the CUDA toolkit",
+    "library-missing": "its users install that library",
+    "undeclared-import": "its users install that package",
+    "prebuilt-binary": "it is meant to ship that binary",
+    "origin-unknown": "the build compiles it from this commit",
+    "native-cpu": "its users have the builder's CPU",
+    "framework-cuda": "that is intended",
 }
 
 
@@ -39,6 +59,14 @@ class Finding(Value):
     severity: Literal["error", "warning", "waived"]
     message: str
     member: str | None = None
+
+    @property
+    def how_to_waive(self) -> str:
+        """A sentence that gives the waiver, for a finding that a sound wheel can have; else empty."""
+        if self.severity == "waived" or self.code not in _SOUND_IF:
+            return ""
+        member = f", member = {json.dumps(glob.escape(self.member))}" if self.member else ""
+        return f'If {_SOUND_IF[self.code]}, add {{ code = "{self.code}"{member}, reason = "..." }} to audit.waive.'
 
 
 class AuditResult(Value):
@@ -51,8 +79,11 @@ class AuditResult(Value):
         return tuple(finding for finding in self.findings if finding.severity == "error")
 
 
-def finding(code: str, message: str, member: str | None = None) -> Finding:
-    return Finding(code=code, severity=CODES[code], message=_printable(message), member=member)
+def finding(code: str, message: str, member: str | None = None, *, certain: bool = True) -> Finding:
+    """Returns a finding of the code's severity, or a warning where it is not `certain`."""
+    return Finding(
+        code=code, severity=CODES[code] if certain else "warning", message=_printable(message), member=member
+    )
 
 
 def _printable(text: str) -> str:

@@ -4,7 +4,7 @@ import time
 import traceback
 from collections.abc import Callable
 from datetime import UTC, datetime
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from wheelgrid.base.errors import CellError, InfrastructureError, OutOfMemoryError, WheelgridError
@@ -13,14 +13,16 @@ from wheelgrid.environment.context import Run
 from wheelgrid.environment.unpacked import find_unpacked
 from wheelgrid.environment.workdir import ShellClosed
 from wheelgrid.machine.host import Machine
-from wheelgrid.machine.progress import Notice, StepStarted
+from wheelgrid.machine.progress import Emit, Notice, StepStarted
 from wheelgrid.machine.retries import with_retries
 from wheelgrid.machine.steplog import StepLog
-from wheelgrid.model.axes import cuda_major
+from wheelgrid.model.findings import Finding
 from wheelgrid.model.frameworks import framework_named
 from wheelgrid.model.records import BuiltWheel, Cell, CellRecord, Pin, Plan, Span, Step, TestCounts
 from wheelgrid.model.runfolder import PATCH, RunFolder
 from wheelgrid.packages.download import download, download_dependency
+from wheelgrid.steps.audit.checks.framework import check_framework
+from wheelgrid.steps.audit.waivers import apply_waivers
 from wheelgrid.steps.audit.wheel import Expectation, audit_wheel
 from wheelgrid.steps.build.dependencies import resolve_dependencies
 from wheelgrid.steps.build.step import build_wheel
@@ -133,12 +135,10 @@ def _fetch_framework(run: Run, record: CellRecord, log: StepLog) -> CellRecord:
 
 
 def _build(run: Run, cell: Cell, jobs: int, record: CellRecord, log: StepLog) -> CellRecord:
-    built_for = record.framework and record.framework.cuda
-    if record.framework and built_for and cell.cuda != "cpu" and built_for.split(".")[0] != cuda_major(cell.cuda):
-        raise CellError(
-            f"{record.framework.name} {record.framework.version} was built for CUDA {built_for}, not for {cell.cuda}.",
-            "Put {cuda} in framework.index, so that each cell gets its own build.",
-        )
+    for misfit in apply_waivers(check_framework(record.framework, cell.cuda), cell.settings.audit.waive):
+        log.say(_describe(misfit))
+        if misfit.severity != "waived":
+            _warn_once(run.machine.emit, run.folder.plan_file, f"{misfit.message} {misfit.how_to_waive}")
     try:
         wheel = build_wheel(run, cell, _pin(run, record), jobs, log)
     except OutOfMemoryError:
@@ -148,6 +148,16 @@ def _build(run: Run, cell: Cell, jobs: int, record: CellRecord, log: StepLog) ->
         run.machine.emit(Notice(notice, cell.id))
         wheel = build_wheel(run, cell, _pin(run, record), jobs // 2, log)
     return record.changed(wheel=wheel, image=wheel.image)
+
+
+@cache
+def _warn_once(emit: Emit, plan_file: Path, text: str) -> None:
+    """The cache keeps a run's later cells from repeating it."""
+    emit(Notice(text, warning=True))
+
+
+def _describe(finding: Finding) -> str:
+    return f"{finding.severity} {finding.code}: {finding.message}\n{finding.how_to_waive}".strip()
 
 
 def _adopt(run: Run, given: Path, record: CellRecord, log: StepLog) -> CellRecord:
@@ -173,15 +183,16 @@ def _audit(run: Run, cell: Cell, record: CellRecord, log: StepLog) -> CellRecord
         framework_site=unpacked and unpacked / "site",
         dependencies=tuple(machine.in_parallel(partial(download_dependency, machine), declared)),
         library_archs=settings.audit.library_archs,
-        waive=settings.audit.waivers,
+        waive=settings.audit.waive,
+        findings=(*check_framework(record.framework, cell.cuda), *(record.wheel.findings if record.wheel else ())),
     )
     audit = audit_wheel(wheel, expectation, machine.cache.folder("audit"))
     for member, targets in audit.gpu_code.items():
         log.say(f"{member}: {', '.join(targets)}")
     for finding in audit.findings:
-        log.say(f"{finding.severity} {finding.code}: {finding.message}")
+        log.say(_describe(finding))
     record = record.changed(audit=audit, dependencies=dependencies)
     if not audit.errors:
         return record.changed(status="untested")
     first, more = audit.errors[0], f" (and {len(audit.errors) - 1} more)" if len(audit.errors) > 1 else ""
-    return record.changed(status="failed", cause="\n".join(f"{first.code}{more}: {first.message}".splitlines()[:2]))
+    return record.changed(status="failed", cause=f"{first.code}{more}: {first.message}\n{first.how_to_waive}".strip())

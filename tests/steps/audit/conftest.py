@@ -5,7 +5,12 @@ from wheelgrid.steps.audit.wheel import Expectation, audit_wheel
 
 
 @pytest.fixture(scope="session")
-def compiler(tmp_path_factory, cuda_home):
+def compiler(tmp_path_factory):
+    return Compiler(tmp_path_factory.mktemp("compiled"))
+
+
+@pytest.fixture(scope="session")
+def cuda_compiler(tmp_path_factory, cuda_home):
     return Compiler(tmp_path_factory.mktemp("compiled"), cuda_home)
 
 
@@ -15,9 +20,9 @@ def plain(compiler):
 
 
 @pytest.fixture(scope="session")
-def kernels(compiler):
+def kernels(cuda_compiler):
     """CUDA 13, with the runtime linked statically."""
-    return compiler.nvcc(KERNEL, *gencode("sm_80", "sm_90", "compute_90"))
+    return cuda_compiler.nvcc(KERNEL, *gencode("sm_80", "sm_90", "compute_90"))
 
 
 @pytest.fixture

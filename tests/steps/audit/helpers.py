@@ -26,7 +26,7 @@ def gencode(*codes):
 class Compiler:
     """Compiles each distinct library once."""
 
-    def __init__(self, folder, cuda_home):
+    def __init__(self, folder, cuda_home=None):
         self.folder = folder
         self.cuda_home = cuda_home
 

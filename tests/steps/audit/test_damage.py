@@ -50,8 +50,8 @@ def test_fuzzed_libraries(plain):
 
 
 @pytest.mark.parametrize("cuda", ["cu129", "cu130"])
-def test_fuzzed_fat_binaries(compiler, cuda):
-    library = compiler.nvcc(KERNEL, *gencode("sm_80", "compute_80"), cuda=cuda)
+def test_fuzzed_fat_binaries(cuda_compiler, cuda):
+    library = cuda_compiler.nvcc(KERNEL, *gencode("sm_80", "compute_80"), cuda=cuda)
     inputs = mutations(elf.Elf(Window.of(library.read_bytes())).named(".nv_fatbin").read(), 3 * ROUNDS)
     assert outcomes(lambda data: fatbin.read_fatbins(Window.of(data)), inputs, MalformedError) == {
         "read",

@@ -11,8 +11,8 @@ LIBRARY = "demo/libkernels.so"
 
 
 @pytest.fixture
-def suffixed(compiler):
-    return compiler.nvcc(KERNEL, *gencode(*SUFFIXED), "-Xfatbin=-compress-all", cuda="cu132")
+def suffixed(cuda_compiler):
+    return cuda_compiler.nvcc(KERNEL, *gencode(*SUFFIXED), "-Xfatbin=-compress-all", cuda="cu132")
 
 
 def test_a_sound_wheel_has_no_findings(audit, kernels):
@@ -30,8 +30,8 @@ def test_a_sound_wheel_has_no_findings(audit, kernels):
     ],
     ids=["lz4", "uncompressed", "zstd"],
 )
-def test_targets_agree_with_cuobjdump(audit, compiler, cuda_home, cuda, flags):
-    library = compiler.nvcc(KERNEL, *gencode(*SUFFIXED), *flags, cuda=cuda)
+def test_targets_agree_with_cuobjdump(audit, cuda_compiler, cuda_home, cuda, flags):
+    library = cuda_compiler.nvcc(KERNEL, *gencode(*SUFFIXED), *flags, cuda=cuda)
     command = [cuda_home("cu132") / "bin/cuobjdump", "-symbols", "-ptx", library]
     dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     images = re.findall(r"Fatbin (elf|ptx) code:\n=+\narch = sm_(\w+)", dump)
@@ -46,8 +46,8 @@ def test_a_cuda_wheel_without_kernels_fails(audit, plain, expected):
     assert "no GPU kernels" in only(audit({LIBRARY: plain}, **expected), "no-kernels")
 
 
-def test_empty_images_are_not_kernels(audit, compiler):
-    result = audit({LIBRARY: compiler.nvcc(NO_KERNEL, "-arch=sm_80")}, gpu_archs=("8.0",))
+def test_empty_images_are_not_kernels(audit, cuda_compiler):
+    result = audit({LIBRARY: cuda_compiler.nvcc(NO_KERNEL, "-arch=sm_80")}, gpu_archs=("8.0",))
     assert "nvcc ran" in only(result, "no-kernels")
 
 
@@ -72,14 +72,14 @@ def test_which_architectures_suffixed_code_serves(audit, suffixed, arch, served)
     assert codes(audit({LIBRARY: suffixed}, gpu_archs=(arch,))) == ([] if served else ["gpu-arch-missing"])
 
 
-def test_relocatable_code_keeps_its_ptx(audit, compiler):
-    result = audit({LIBRARY: compiler.nvcc(KERNEL, "-rdc=true", "-arch=sm_80")}, cuda="cu130")
+def test_relocatable_code_keeps_its_ptx(audit, cuda_compiler):
+    result = audit({LIBRARY: cuda_compiler.nvcc(KERNEL, "-rdc=true", "-arch=sm_80")}, cuda="cu130")
     assert (result.findings, result.gpu_code) == ((), {LIBRARY: ("sm_80", "compute_80")})
 
 
-def test_loose_device_files_count_together(audit, compiler):
+def test_loose_device_files_count_together(audit, cuda_compiler):
     kinds = {"cubin": "sm_80", "fatbin": "sm_86", "ptx": "sm_80"}
-    files = {f"demo/k.{kind}": compiler.device_file(kind, arch) for kind, arch in kinds.items()}
+    files = {f"demo/k.{kind}": cuda_compiler.device_file(kind, arch) for kind, arch in kinds.items()}
     assert audit(files, gpu_archs=("8.0+PTX", "8.6")).findings == ()
     assert "no kernels for sm_90" in only(audit(files, gpu_archs=("9.0",)), "gpu-arch-missing")
 
@@ -100,8 +100,8 @@ def test_a_named_library_must_exist_and_hold_kernels(audit, kernels, plain):
 
 
 @pytest.mark.parametrize("cuda", ["cu130", "cpu"])
-def test_a_shared_runtime_of_another_major_fails(audit, compiler, cuda):
-    files = {LIBRARY: compiler.nvcc(KERNEL, "-arch=sm_80", "-cudart=shared", cuda="cu129")}
+def test_a_shared_runtime_of_another_major_fails(audit, cuda_compiler, cuda):
+    files = {LIBRARY: cuda_compiler.nvcc(KERNEL, "-arch=sm_80", "-cudart=shared", cuda="cu129")}
     assert audit(files, cuda="cu126").findings == ()
     assert "links libcudart.so.12" in only(audit(files, cuda=cuda), "cuda-major")
 
@@ -110,8 +110,8 @@ def test_a_shared_runtime_of_another_major_fails(audit, compiler, cuda):
     ("built", "target", "asked"),
     [("cu129", "sm_80", "cu130"), ("cu130", "sm_80", "cu129"), ("cu130", "compute_80", "cu129")],
 )
-def test_a_static_runtime_of_another_major_fails(audit, compiler, built, target, asked):
-    result = audit({LIBRARY: compiler.nvcc(KERNEL, *gencode(target), cuda=built)}, cuda=asked)
+def test_a_static_runtime_of_another_major_fails(audit, cuda_compiler, built, target, asked):
+    result = audit({LIBRARY: cuda_compiler.nvcc(KERNEL, *gencode(target), cuda=built)}, cuda=asked)
     assert f"compiled by CUDA {built[2:4]}" in only(result, "cuda-major")
 
 

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from wheelgrid.model.config.settings import Waiver
+from wheelgrid.model.findings import Finding
+
 
 @dataclass(frozen=True)
 class Expectation:
@@ -19,5 +22,7 @@ class Expectation:
     framework_site: Path | None = None
     # For a glob, the fewer architectures that the matching libraries serve.
     library_archs: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    # Each is "code" or "code:glob".
-    waive: tuple[str, ...] = ()
+    # A string is "code" or "code:glob".
+    waive: tuple[str | Waiver, ...] = ()
+    # What was found before the audit, by the build. Waivers apply to it too.
+    findings: tuple[Finding, ...] = ()

@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-from wheelgrid.base.errors import ConfigError, suggest
-from wheelgrid.base.globs import member_matches
-from wheelgrid.model.findings import CODES, AuditResult, Finding
+from wheelgrid.model.findings import AuditResult
 from wheelgrid.steps.audit.checks.gpu import check_gpu
 from wheelgrid.steps.audit.checks.libraries import check_libraries
 from wheelgrid.steps.audit.checks.metadata import check_metadata
@@ -13,6 +11,7 @@ from wheelgrid.steps.audit.checks.tags import check_tags
 from wheelgrid.steps.audit.expectation import Expectation
 from wheelgrid.steps.audit.readers.contents import read_wheel
 from wheelgrid.steps.audit.readers.exports import Provider
+from wheelgrid.steps.audit.waivers import apply_waivers
 
 __all__ = ["Expectation", "audit_wheel"]
 
@@ -20,8 +19,8 @@ _SEVERITIES = ("error", "warning", "waived")
 
 
 def audit_wheel(wheel: Path, expectation: Expectation, cache: Path | None = None) -> AuditResult:
-    """The findings, errors first. Raises CellError for a file that cannot be read as a wheel."""
-    waivers = [_read_waiver(waiver) for waiver in expectation.waive]
+    """Returns the findings, errors first. Raises CellError for a file that cannot be read as a wheel."""
+    earlier = apply_waivers(expectation.findings, expectation.waive)
     contents = read_wheel(wheel)
     framework = Provider(expectation.framework, cache, expectation.framework_site) if expectation.framework else None
     dependencies = [Provider(path, cache) for path in expectation.dependencies]
@@ -32,21 +31,8 @@ def audit_wheel(wheel: Path, expectation: Expectation, cache: Path | None = None
         *check_libraries(contents, framework),
         *check_metadata(contents),
     ]
-    findings = [_waived(finding, waivers) for finding in findings]
+    findings = earlier + apply_waivers(findings, expectation.waive)
     return AuditResult(
         findings=tuple(sorted(findings, key=lambda finding: _SEVERITIES.index(finding.severity))),
         gpu_code={member: code.targets for member, code in contents.gpu_code.items() if code.targets},
     )
-
-
-def _read_waiver(waiver: str) -> tuple[str, str]:
-    code, _, glob = waiver.partition(":")
-    if code not in CODES:
-        raise ConfigError(f"Cannot waive '{code}': the audit has no such code.", suggest(code, CODES))
-    return code, glob or "*"
-
-
-def _waived(finding: Finding, waivers: list[tuple[str, str]]) -> Finding:
-    if any(code == finding.code and member_matches(finding.member or "", glob) for code, glob in waivers):
-        return finding.changed(severity="waived")
-    return finding
