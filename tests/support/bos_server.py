@@ -9,12 +9,15 @@ import base64
 import hashlib
 import hmac
 import json
+import ssl
+import subprocess
 import threading
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from typing import Literal, Self
 from urllib.parse import parse_qsl, quote, unquote
 
@@ -78,6 +81,18 @@ class LoopbackServer:
     def url(self, key: str = "") -> str:
         """Where pip finds a key."""
         return f"{self.endpoint}/{BUCKET}/{quote(key)}"
+
+    def use_tls(self, folder: Path) -> Path:
+        """Serves https from now on, and returns the self-signed certificate."""
+        key, certificate = folder / "key.pem", folder / "certificate.pem"
+        command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=test -addext"
+        files = ["-keyout", key, "-out", certificate]
+        subprocess.run([*command.split(), "subjectAltName=IP:127.0.0.1", *files], check=True, capture_output=True)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate, key)
+        self._http.socket = context.wrap_socket(self._http.socket, server_side=True)
+        self.endpoint = self.endpoint.replace("http", "https")
+        return certificate
 
     def answer(self, request: Request, body: bytes) -> Response:
         raise NotImplementedError

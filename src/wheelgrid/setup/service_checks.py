@@ -15,7 +15,7 @@ from wheelgrid.packages.index import list_wheels
 from wheelgrid.setup.check import Check
 from wheelgrid.steps.lock.offers import index_of, require_offers
 from wheelgrid.steps.publish.rule import matching_publications
-from wheelgrid.storage.buckets.keys import KEY_VARIABLES
+from wheelgrid.storage.buckets.keys import credentials_used
 
 # Every suite installs it, so any default index must have it.
 _ALWAYS_NEEDED = "pytest"
@@ -82,22 +82,25 @@ def _ask_for_framework(network: Network, index: str, package: str, cells: Sequen
 
 
 def check_keys(plan: Plan, event: Event, environ: Mapping[str, str]) -> Iterator[Check]:
-    """Only whether they are set. No service is asked, and no value is shown."""
-    schemes = {publication.entry.to.partition(":")[0] for publication in plan.publications}
-    pushed = matching_publications(plan, event) if event.kind == "push" else ()
-    for scheme in sorted(schemes & KEY_VARIABLES.keys()):
-        names = list(KEY_VARIABLES[scheme][:2])
-        unset = [name for name in names if not environ.get(name, "").strip()]
-        check = f"keys {scheme}"
-        if event.kind == "pr" and unset != names:
-            yield Check(check, "warning", "A pull request's job holds storage keys.", "Give them to a push's only.")
+    """Checks that the storage credentials are set where they should be. No service is asked, and no value shown."""
+    pushed = matching_publications(plan, event) if event.kind == "push" else []
+    needed = credentials_used([p.entry for p in pushed], plan.shared_cache if pushed else None)
+    for (scheme, name), names in credentials_used([p.entry for p in plan.publications], plan.shared_cache).items():
+        unset = [variable for variable in names[:2] if not environ.get(variable, "").strip()]
+        check = f"keys {scheme} {name or ''}".strip()
+        if event.kind == "pr" and len(unset) < 2:
+            yield Check(
+                check, "warning", "A pull request's job holds storage credentials.", "Give them to a push only."
+            )
         elif event.kind == "pr" or not unset:
-            yield Check(check, "ok", "not set, as befits a pull request" if unset else f"{' and '.join(names)} are set")
+            yield Check(
+                check, "ok", "not set, as befits a pull request" if unset else f"{' and '.join(names[:2])} are set"
+            )
         else:
-            has_other_way = scheme == "s3" and unset == names
+            has_other_way = scheme == "s3" and not name and len(unset) == 2
             yield Check.fault(
                 check,
                 f"Not set: {', '.join(unset)}." + " boto3 would look for a profile or a role." * has_other_way,
                 "Only a push's publish step needs them; set them for that job and no other.",
-                required=not has_other_way and any(p.entry.to.startswith(scheme) for p in pushed),
+                required=not has_other_way and (scheme, name) in needed,
             )

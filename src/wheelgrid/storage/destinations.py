@@ -21,6 +21,7 @@ class Destination:
     to: BucketUrl
     latest: BucketUrl | None
     flat: bool
+    latest_version: str | None
 
     @property
     def roots(self) -> list[BucketUrl]:
@@ -34,20 +35,26 @@ def project_of(wheel_name: str) -> str:
     return re.sub(r"[_.]+", "-", wheel_name.split("-")[0]).lower()
 
 
+def with_version(wheel_name: str, version: str) -> str:
+    """Returns the wheel's file name with another version, and with no build tag."""
+    parts = wheel_name.split("-")
+    return "-".join([parts[0], version, *parts[-3:]])
+
+
 def find_destinations(publications: Sequence[Publication], environ: Mapping[str, str]) -> list[Destination]:
     destinations = []
     for publication in publications:
         entry = publication.entry
         for cell_id, text in publication.to.items():
-            to = parse_folder(text, entry.endpoint, environ)
+            to = parse_folder(text, entry.endpoint, environ, entry.credentials)
             alias = publication.latest.get(cell_id)
-            latest = parse_folder(alias, entry.endpoint, environ) if alias else None
+            latest = parse_folder(alias, entry.endpoint, environ, entry.credentials) if alias else None
             if latest and latest.location != to.location:
                 raise ConfigError(
                     f"The alias {latest} links to the wheels in {to}, so it must be in the same bucket.",
                     "Change `latest` in the [[publish]] entry.",
                 )
-            destinations.append(Destination(cell_id, to, latest, entry.layout == "flat"))
+            destinations.append(Destination(cell_id, to, latest, entry.layout == "flat", entry.latest_version))
     _check_one_use_each(destinations)
     return destinations
 
@@ -87,11 +94,15 @@ def _what_names_the_wheel(cell: Cell) -> object:
 
 
 def collisions(records: Mapping[str, CellRecord], destinations: Sequence[Destination]) -> Iterator[str]:
+    """Yields a message for each two cells whose wheels differ and would get the same URL."""
     first: dict[tuple[BucketUrl, str], tuple[str, str]] = {}
     for destination in destinations:
         record = records.get(destination.cell_id)
         if record and (wheel := record.wheel):
-            for root in destination.roots:
-                other, sha256 = first.setdefault((root, wheel.name), (record.id, wheel.sha256))
+            places = [(root, wheel.name) for root in destination.roots]
+            if destination.latest and destination.latest_version:
+                places.append((destination.latest, with_version(wheel.name, destination.latest_version)))
+            for root, name in places:
+                other, sha256 = first.setdefault((root, name), (record.id, wheel.sha256))
                 if sha256 != wheel.sha256:
-                    yield f"{other} and {record.id} made different wheels named {wheel.name} for {root}."
+                    yield f"{other} and {record.id} made different wheels named {name} for {root}."

@@ -1,5 +1,6 @@
 """Simple-index pages: writing them, and reading back ours and other tools'."""
 
+import posixpath
 import re
 from collections.abc import Iterable
 from html import escape
@@ -10,6 +11,7 @@ from wheelgrid.base.errors import ConfigError
 from wheelgrid.model.stored import FORMAT, Value
 
 PAGE = "index.html"
+FORMAT_TAG = "wheelgrid:format"
 
 
 class Link(Value):
@@ -25,6 +27,10 @@ class Link(Value):
     # The version of the file that these facts came from, so that it need not be read again.
     stamp: str | None = None
 
+    def key_from(self, folder: str) -> str:
+        """Returns the key that the link leads to from a page in `folder`."""
+        return posixpath.normpath(f"/{folder}{unquote(self.href)}").lstrip("/")
+
 
 def page_keys(folder: str) -> list[str]:
     """A web server answers FOLDER/ with its index.html; a bare bucket needs a key of that very name."""
@@ -36,7 +42,7 @@ def render_page(links: Iterable[Link]) -> bytes:
         "<!DOCTYPE html>",
         '<html><head><meta charset="utf-8"><title>Links</title>',
         '<meta name="pypi:repository-version" content="1.0">',
-        f'<meta name="wheelgrid:format" content="{FORMAT}">',
+        f'<meta name="{FORMAT_TAG}" content="{FORMAT}">',
         "</head><body>",
         *(_anchor(link) for link in sorted(links, key=lambda link: link.name)),
         "</body></html>\n",
@@ -83,7 +89,7 @@ class _Parser(HTMLParser):
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         found = {name: value or "" for name, value in attrs}
-        if tag == "meta" and found.get("name") == "wheelgrid:format":
+        if tag == "meta" and found.get("name") == FORMAT_TAG:
             self.format = _number(found.get("content"))
         href, _, fragment = found.get("href", "").partition("#")
         name = unquote(href.partition("?")[0].rstrip("/").rpartition("/")[2])

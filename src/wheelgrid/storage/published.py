@@ -1,18 +1,17 @@
 """Finding a cell's last published wheel, with no keys and no right to list the bucket."""
 
-import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import unquote
 
 from wheelgrid.base.errors import CellError
 from wheelgrid.base.files import write_atomically
+from wheelgrid.machine.backoff import Backoff
+from wheelgrid.machine.progress import Emit
 from wheelgrid.model.config.publish import Publication
 from wheelgrid.model.records import Cell, CellRecord
 from wheelgrid.storage import sidecars
-from wheelgrid.storage.backoff import PATIENT, Backoff
 from wheelgrid.storage.destinations import project_of
 from wheelgrid.storage.pages import PAGE, Link, parse_page
 from wheelgrid.storage.reader import DigestError, Reader, open_reader
@@ -30,13 +29,20 @@ class _Found:
 
 
 def fetch_last_published(
-    publication: Publication, cell: Cell, environ: Mapping[str, str], into: Path, *, backoff: Backoff = PATIENT
+    publication: Publication,
+    cell: Cell,
+    environ: Mapping[str, str],
+    into: Path,
+    *,
+    backoff: Backoff | None = None,
+    emit: Emit = lambda _: None,
 ) -> Path:
+    """Downloads the cell's newest wheel and its sidecars into a folder, and returns the wheel's path."""
     text = publication.latest.get(cell.id) or publication.to.get(cell.id)
     if text is None:
         raise CellError(f"The [[publish]] entry does not select {cell.id}.", "Check the entry's `when`.")
     root = parse_folder(text, publication.entry.endpoint, environ)
-    reader = open_reader(root.location, environ, backoff)
+    reader = open_reader(root.location, environ, backoff or Backoff(), emit)
     if publication.entry.layout == "flat":
         folders = [root.key]
     else:
@@ -67,8 +73,7 @@ def _read_page(reader: Reader, folder: str) -> dict[str, Link]:
 def _wheels_of(reader: Reader, folder: str, cell_id: str) -> Iterator[_Found]:
     for link in _read_page(reader, folder).values():
         if cell_id in link.cells and link.sha256 and link.yanked is None and _WHEEL_NAME.fullmatch(link.name):
-            key = posixpath.normpath(f"/{folder}{unquote(link.href)}").lstrip("/")
-            yield _Found(key, link.name, link.sha256, link.order)
+            yield _Found(link.key_from(folder), link.name, link.sha256, link.order)
 
 
 def _package_path(reader: Reader, wheel: _Found) -> str | None:

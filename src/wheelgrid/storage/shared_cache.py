@@ -1,20 +1,21 @@
 """A cache in a bucket, for short-lived hosts. Anyone reads it; only the publish step writes it."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from wheelgrid.base.errors import ConfigError, InfrastructureError
+from wheelgrid.machine.backoff import Backoff
+from wheelgrid.machine.progress import Emit
 from wheelgrid.model.config.publish import SharedCache
 from wheelgrid.model.records import BuiltWheel, Sha256
 from wheelgrid.model.stored import Document
-from wheelgrid.storage.backoff import Backoff
 from wheelgrid.storage.reader import DigestError, open_reader
 from wheelgrid.storage.urls import parse_folder
 
 OBJECTS = "objects.tar"
-# A build can do without the cache, so it does not wait long for it.
-_BRIEF = Backoff(attempts=2)
-_MISSES = (ConfigError, InfrastructureError, DigestError)
+_log = logging.getLogger(__name__)
 
 
 class WheelEntry(Document):
@@ -42,30 +43,34 @@ def objects_key(cell_id: str, sha256: str) -> str:
     return f"objects/{cell_id}.{sha256}.tar"
 
 
-def fetch_wheel(
-    cache: SharedCache, key: str, environ: Mapping[str, str], into: Path, *, backoff: Backoff = _BRIEF
-) -> BuiltWheel | None:
-    root = parse_folder(cache.url, cache.endpoint, environ)
-    reader = open_reader(root.location, environ, backoff)
-    try:
-        entry = reader.read_document(WheelEntry, root.key + wheel_entry_key(key))
-        if entry is None or (entry.wheel.key, entry.wheel.built_by) != (key, "push"):
-            return None
-        wheel = entry.wheel
-        return wheel if reader.save(root.key + wheel_key(wheel.sha256), wheel.sha256, into / wheel.name) else None
-    except _MISSES:
+class CacheReader:
+    """A missing, damaged or unreachable entry is a miss."""
+
+    def __init__(self, cache: SharedCache, environ: Mapping[str, str], backoff: Backoff, emit: Emit) -> None:
+        root = parse_folder(cache.url, cache.endpoint, environ)
+        self._root, self._reader = root.key, open_reader(root.location, environ, backoff, emit)
+
+    def fetch_wheel(self, key: str, into: Path) -> BuiltWheel | None:
+        """Downloads the wheel that has this cache key into a folder."""
+        with _faults_as_misses():
+            entry = self._reader.read_document(WheelEntry, self._root + wheel_entry_key(key))
+            if entry and (entry.wheel.key, entry.wheel.built_by) == (key, "push"):
+                wheel = entry.wheel
+                if self._reader.save(self._root + wheel_key(wheel.sha256), wheel.sha256, into / wheel.name):
+                    return wheel
         return None
 
-
-def fetch_objects(
-    cache: SharedCache, cell_id: str, environ: Mapping[str, str], to_file: Path, *, backoff: Backoff = _BRIEF
-) -> bool:
-    root = parse_folder(cache.url, cache.endpoint, environ)
-    reader = open_reader(root.location, environ, backoff)
-    try:
-        entry = reader.read_document(ObjectsEntry, root.key + objects_entry_key(cell_id))
-        if entry is None:
-            return False
-        return reader.save(root.key + objects_key(cell_id, entry.sha256), entry.sha256, to_file)
-    except _MISSES:
+    def fetch_objects(self, cell_id: str, to_file: Path) -> bool:
+        """Downloads the archive of a cell's compiled objects."""
+        with _faults_as_misses():
+            if entry := self._reader.read_document(ObjectsEntry, self._root + objects_entry_key(cell_id)):
+                return self._reader.save(self._root + objects_key(cell_id, entry.sha256), entry.sha256, to_file)
         return False
+
+
+@contextmanager
+def _faults_as_misses() -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, InfrastructureError, DigestError) as error:
+        _log.debug("Shared cache: a miss, after %r", error)

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from wheelgrid.model.records import Sha256
+from wheelgrid.model.records import Sha256, Source
 from wheelgrid.model.stored import Document, Value
 
 METADATA, RECORD, LOCK = ".metadata", ".cell.json", ".lock.json"
@@ -11,13 +11,15 @@ SUFFIXES = (METADATA, RECORD, LOCK)
 
 class _Wheel(Value):
     sha256: Sha256
+    inputs: dict[str, str] = {}
 
 
 class RecordHead(Document):
-    """As much of a record as ties it to a wheel and a lock. The rest may be another wheelgrid's."""
+    """As much of a record as ties it to a wheel, its inputs and a lock. The rest may be another wheelgrid's."""
 
     wheel: _Wheel
     lock_sha256: Sha256
+    source: Source
 
     def belongs_to(self, wheel_sha256: str, lock: bytes) -> bool:
         return (self.wheel.sha256, self.lock_sha256) == (wheel_sha256, hashlib.sha256(lock).hexdigest())

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 from urllib.parse import urlsplit
 
@@ -32,6 +32,8 @@ class BucketUrl:
     location: Location
     # A folder's key ends in '/', or is empty.
     key: str
+    # The name of the credentials to write with. It is the same place under any.
+    credentials: str | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         return f"{self.location}{self.key}"
@@ -40,7 +42,10 @@ class BucketUrl:
         return replace(self, key=self.key + name)
 
 
-def parse_folder(text: str, endpoint: str | None, environ: Mapping[str, str]) -> BucketUrl:
+def parse_folder(
+    text: str, endpoint: str | None, environ: Mapping[str, str], credentials: str | None = None
+) -> BucketUrl:
+    """Parses and checks the URL of a folder in a bucket."""
     scheme, _, rest = text.partition("://")
     bucket, _, path = rest.partition("/")
     shown = repr(without_credentials(text))
@@ -64,7 +69,7 @@ def parse_folder(text: str, endpoint: str | None, environ: Mapping[str, str]) ->
         endpoint = endpoint or "bj.bcebos.com"
     else:
         endpoint = endpoint or environ.get("AWS_ENDPOINT_URL_S3") or environ.get("AWS_ENDPOINT_URL")
-    return BucketUrl(Location(scheme, bucket, _read_endpoint(endpoint) if endpoint else None), key)
+    return BucketUrl(Location(scheme, bucket, _read_endpoint(endpoint) if endpoint else None), key, credentials)
 
 
 def _read_endpoint(text: str) -> str:

@@ -7,22 +7,24 @@ import random
 import subprocess
 import tempfile
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from wheelgrid.base.files import sha256_of_file, sha256_of_value
+from wheelgrid.machine.backoff import Backoff
 from wheelgrid.machine.progress import Progress
-from wheelgrid.model.config.publish import Publication, Publish, SharedCache
+from wheelgrid.model.config.publish import Publish, SharedCache
 from wheelgrid.model.config.settings import CellSettings
 from wheelgrid.model.event import Event
 from wheelgrid.model.findings import AuditResult
 from wheelgrid.model.records import BuiltWheel, Cell, CellRecord, Lock, Plan
 from wheelgrid.model.runfolder import RunFolder
 from wheelgrid.source.state import take_snapshot
+from wheelgrid.steps.plan.publications import plan_publication
 from wheelgrid.steps.publish.step import PublishResult, publish
-from wheelgrid.storage.backoff import Backoff
+from wheelgrid.storage.shared_cache import CacheReader
 
 CELL = "cu130-py312-x86_64"
 PUSH = Event("push", "refs/heads/main")
@@ -36,9 +38,13 @@ def git(root: Path, *arguments: str, time: int = 1_700_000_000) -> str:
     return subprocess.run(command, env=env, check=True, capture_output=True, text=True).stdout.strip()
 
 
-def commit(checkout: Path, time: int = 1_700_000_000) -> str:
+def commit(checkout: Path, time: int = 1_700_000_000, files: Mapping[str, str] = {}) -> str:
     if not checkout.exists():
         git(checkout.parent, "init", "-b", "main", checkout.name)
+    for name, text in files.items():
+        (checkout / name).parent.mkdir(exist_ok=True)
+        (checkout / name).write_text(text)
+        git(checkout, "add", name)
     git(checkout, "commit", "--allow-empty", "-m", "Change", time=time)
     return git(checkout, "rev-parse", "HEAD")
 
@@ -111,6 +117,10 @@ class Run:
     def wheel(self) -> Path:
         return self.folder.wheel_file(self.record)
 
+    @property
+    def cache(self) -> CacheReader:
+        return CacheReader(self.plan.shared_cache, self.place.keys, QUICK, self.progress.append)
+
     def change_record(self, **fields: object) -> None:
         self.folder.write_record(self.record.changed(**fields))
 
@@ -135,23 +145,28 @@ def make_run(
     content: str = "",
     padding: int = 0,
     lock_note: str = "",
+    branch: str = "main",
+    settings: Mapping[str, Any] = {},
+    inputs: Mapping[str, str] | None = None,
     **entry: Any,
 ) -> Run:
-    """A push of main whose cells have all passed. {cuda} and {commit} work in the texts."""
+    """A push of main whose cells have all passed. {cuda} and {commit} work in the texts.
+
+    Unless `inputs` are given, the content is the only one.
+    """
     folder = RunFolder(Path(tempfile.mkdtemp(dir=checkout.parent)))
     source = take_snapshot(checkout).source
-    planned = [make_cell(cell_id) for cell_id in cells]
+    planned = [make_cell(cell_id, **settings) for cell_id in cells]
 
     def expand(text: str, cell: Cell) -> str:
         return text.replace("{cuda}", cell.cuda).replace("{commit}", source.commit)
 
     entry = {"to": place.root + to, "branches": ["main"], "endpoint": place.endpoint} | entry
-    publication = Publication(
-        entry=Publish.model_validate(entry),
-        to={cell.id: place.root + expand(to, cell) for cell in planned},
-        latest={cell.id: place.root + expand(latest, cell) for cell in planned if latest},
+    values = {cell.id: {"cuda": cell.cuda, "commit": source.commit, "branch": branch} for cell in planned}
+    publication = plan_publication(
+        Publish.model_validate(entry | {"latest": latest and place.root + latest}), values, ""
     )
-    origin = {"event": "push", "ref": PUSH.ref, "commit": source.commit, "source": source}
+    origin = {"event": "push", "ref": PUSH.ref, "commit": source.commit, "source": source, "branch": branch}
     Plan(
         **origin,
         matrix_file="wheelgrid.toml",
@@ -171,7 +186,13 @@ def make_run(
             status="passed",
             step="test",
             lock_sha256=folder.lock_sha256(),
-            wheel=BuiltWheel(name=path.name, sha256=sha256_of_file(path), built_by="push", key=key),
+            wheel=BuiltWheel(
+                name=path.name,
+                sha256=sha256_of_file(path),
+                built_by="push",
+                key=key,
+                inputs={"content": content} if inputs is None else inputs,
+            ),
             audit=AuditResult(),
             settings=cell.settings,
         )

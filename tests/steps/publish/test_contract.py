@@ -8,13 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import uv
 from steps.publish.runs import CELL, QUICK, clone, commit, make_run, wheel_name
-from steps.publish.visitor import get, links, whole_wheels
+from steps.publish.visitor import copy_of, get, links, whole_wheels
 
 from wheelgrid.base.errors import PublishRefusedError
 from wheelgrid.machine.progress import Transfer
 from wheelgrid.steps.publish import store
 from wheelgrid.storage.published import fetch_last_published
-from wheelgrid.storage.shared_cache import fetch_objects, fetch_wheel
 
 pytestmark = pytest.mark.parametrize("server", ["bos", "bos-no-conditions", "s3", "folder"], indirect=True)
 
@@ -38,7 +37,7 @@ def test_pip_and_uv_install_a_version_with_a_plus(checkout, place, tmp_path):
 
 
 def test_the_same_bytes_again_write_nothing(checkout, place, server):
-    run = make_run(checkout, place, latest="latest/", cache=True)
+    run = make_run(checkout, place, latest="latest/", latest_version="0", cache=True)
     (run.wheel.parent / "objects.tar").write_bytes(b"objects")
     rehearsal, first = run.publish(dry_run=True), run.publish()
     writes = server and len(server.writes)
@@ -61,11 +60,13 @@ def test_other_bytes_under_a_published_name_are_refused_before_any_write(checkou
 def test_a_large_wheel_goes_in_parts_with_progress(checkout, place, monkeypatch):
     monkeypatch.setattr(store, "PART_BYTES", 5 << 20)
     monkeypatch.setattr(store, "PARTS_AT_ONCE", 2)
-    run = make_run(checkout, place, padding=11 << 20)
+    make_run(checkout, place, "0.9", to="old/", latest="latest/", latest_version="0").publish()
+    commit(checkout)
+    run = make_run(checkout, place, padding=11 << 20, latest="latest/", latest_version="0")
     run.publish()
-    assert whole_wheels(place) == {wheel_name()}
+    assert whole_wheels(place) == {copy_of(place)} == {wheel_name()}
     done = [event.done for event in run.progress if isinstance(event, Transfer)]
-    assert done == [0, 5 << 20, 10 << 20, run.wheel.stat().st_size]
+    assert done == [0, 5 << 20, 10 << 20, run.wheel.stat().st_size] * 2
 
 
 def test_eight_publishers_at_once_lose_nothing(checkout, place):
@@ -73,11 +74,11 @@ def test_eight_publishers_at_once_lose_nothing(checkout, place):
     for number in range(8):
         # Each commit claims to be older than its parent, so only ancestry finds the newest.
         commit(checkout, time=1_600_000_000 - number)
-        runs.append(make_run(clone(checkout), place, f"1.{number}", latest="latest/"))
+        runs.append(make_run(clone(checkout), place, f"1.{number}", latest="latest/", latest_version="0"))
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda run: run.publish(), runs))
     assert whole_wheels(place) == {wheel_name(f"1.{number}") for number in range(8)}
-    assert whole_wheels(place, "latest/demo-ops/index.html") == {wheel_name("1.7")}
+    assert whole_wheels(place, "latest/demo-ops/index.html") == {copy_of(place)} == {wheel_name("1.7")}
 
 
 def test_a_branch_name_stays_text(checkout, place, tmp_path):
@@ -101,10 +102,10 @@ def test_anyone_reads_the_last_wheel_and_the_cache(checkout, place, server, tmp_
     assert last.read_bytes() == run.wheel.read_bytes()
     assert last.with_name(f"{last.name}.lock.json").read_bytes() == run.folder.lock_file.read_bytes()
     assert last.with_name(f"{last.name}.cell.json").read_text() == run.record.to_json()
-    assert fetch_wheel(plan.shared_cache, built.key, place.keys, tmp_path / "cached") == built
+    assert run.cache.fetch_wheel(built.key, tmp_path / "cached") == built
     assert (tmp_path / "cached" / built.name).read_bytes() == run.wheel.read_bytes()
-    assert fetch_objects(plan.shared_cache, CELL, place.keys, tmp_path / "objects.tar")
+    assert run.cache.fetch_objects(CELL, tmp_path / "objects.tar")
     assert (tmp_path / "objects.tar").read_bytes() == b"objects"
-    assert fetch_wheel(plan.shared_cache, "0" * 64, {}, tmp_path) is None
-    assert not fetch_objects(plan.shared_cache, "cpu-py39-x86_64", {}, tmp_path / "none.tar")
+    assert run.cache.fetch_wheel("0" * 64, tmp_path) is None
+    assert not run.cache.fetch_objects("cpu-py39-x86_64", tmp_path / "none.tar")
     assert not (server and any(request.is_signed for request in server.requests[before:]))

@@ -7,7 +7,6 @@ from steps.publish.visitor import get, links, whole_wheels
 from wheelgrid.base.errors import CellError, ConfigError
 from wheelgrid.machine.progress import Notice
 from wheelgrid.storage.published import fetch_last_published
-from wheelgrid.storage.shared_cache import fetch_objects, fetch_wheel
 
 FOLDER = "simple/demo-ops/"
 ALIAS = "latest/demo-ops/index.html"
@@ -19,7 +18,7 @@ def last_published(run, into, cell=CELL):
 
 def test_wheels_come_first_and_the_alias_last(checkout, place, server):
     make_run(checkout, place, cells=[CELL, "cu129-py312-x86_64"], to="{cuda}/", latest="latest/{cuda}/").publish()
-    keys = [request.key for request in server.writes]
+    keys = [request.key for request in server.writes if "/pending/" not in request.key]
     stages = [3 if "latest/" in k else 2 if k.endswith(("/", ".html")) else int(k[-4:] != ".whl") for k in keys]
     assert stages == sorted(stages)
     assert set(stages) == {0, 1, 2, 3}
@@ -142,7 +141,7 @@ def test_a_damaged_or_unreachable_cache_is_a_miss(checkout, place, server, tmp_p
     wheel = run.record.wheel
 
     def fetch():
-        return fetch_wheel(run.plan.shared_cache, wheel.key, {}, tmp_path / "into", backoff=QUICK)
+        return run.cache.fetch_wheel(wheel.key, tmp_path / "into")
 
     for fault in (503, "drop", "truncate"):
         server.fault = lambda request, fault=fault: fault
@@ -160,7 +159,7 @@ def test_the_newest_push_keeps_its_objects_in_the_cache(checkout, place, server,
         run = make_run(checkout, place, f"{time}", cache=True)
         (run.wheel.parent / "objects.tar").write_text(f"{time}")
         run.publish()
-    assert fetch_objects(run.plan.shared_cache, CELL, {}, tmp_path / "objects.tar")
+    assert run.cache.fetch_objects(CELL, tmp_path / "objects.tar")
     assert (tmp_path / "objects.tar").read_text() == "300"
     assert sum(key.endswith(".tar") for key in server.objects) == 1
 

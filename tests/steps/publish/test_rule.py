@@ -217,6 +217,6 @@ def test_https_unless_the_endpoint_says_http(text, endpoint, url):
 
 
 def test_the_sdks_are_imported_only_when_used():
-    code = "import sys, json, wheelgrid.publish.step; print(json.dumps(list(sys.modules)))"
+    code = "import sys, json, wheelgrid.steps.publish.step; print(json.dumps(list(sys.modules)))"
     modules = set(json.loads(subprocess.check_output([sys.executable, "-c", code])))
     assert not modules & {"boto3", "botocore", "baidubce"}

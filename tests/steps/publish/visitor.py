@@ -6,7 +6,7 @@ from urllib.error import URLError
 from urllib.request import ProxyHandler, build_opener
 
 from pypi_simple import DistributionPackage, ProjectPage
-from steps.publish.runs import Place
+from steps.publish.runs import Place, wheel_name
 
 _opener = build_opener(ProxyHandler({}))
 
@@ -37,3 +37,11 @@ def whole_wheels(place: Place, page: str = "simple/demo-ops/index.html") -> set[
 
 def sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def copy_of(place: Place, folder: str = "latest/demo-ops/") -> str:
+    """The real name of the alias's copy with version 0, after checking that it has the bytes of that link."""
+    url = place.url + folder + wheel_name("0")
+    name = get(url + ".name").decode().removesuffix("\n")
+    assert sha256(get(url)) == links(place, folder + "index.html")[name].digests["sha256"]
+    return name

@@ -1,8 +1,9 @@
 """Where a push's wheels go: the matrix file's [[publish]] and [cache] tables, and what the plan makes of them."""
 
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from wheelgrid.model.config.selector import Lower, Selector
 from wheelgrid.model.config.table import Strings, Table
@@ -13,6 +14,22 @@ def _check_bucket_address(address: str | None) -> str | None:
     if address is not None and not address.startswith(("bos://", "s3://", "file://")):
         raise ValueError(f"'{address}' must start with bos://, s3:// or file://")
     return address
+
+
+def _read_credentials_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]*", name):
+        raise ValueError("give a name of letters, digits and '_', which ends the variables' names, and not a secret")
+    return name.upper().replace("-", "_")
+
+
+def _read_version(version: str) -> str:
+    from packaging.version import Version
+
+    return str(Version(version))
+
+
+CredentialsName = Annotated[str, AfterValidator(_read_credentials_name)]
+_CREDENTIALS = "NAME: use BOS_ACCESS_KEY_ID_NAME and so on, in place of the plain variables."
 
 
 class Publish(Table):
@@ -28,19 +45,28 @@ class Publish(Table):
         "passed", description="What each of those cells must have reached."
     )
     endpoint: str | None = Field(None, description="The storage service's address.")
+    credentials: CredentialsName | None = Field(None, description=_CREDENTIALS)
+    latest_version: Annotated[str, AfterValidator(_read_version)] | None = Field(
+        None, description="`latest` also holds a copy of each wheel, named with this version."
+    )
+    after: Strings = Field((), description="Shell commands to run on the publishing host after the upload.")
+    after_timeout: int = Field(600, gt=0, description="Seconds that each of those commands may take.")
 
     _addresses = field_validator("to", "latest")(_check_bucket_address)
 
     @model_validator(mode="after")
-    def _needs_refs(self) -> Self:
+    def _check_together(self) -> Self:
         if not self.branches and not self.tags:
             raise ValueError('give the refs that may publish, as branches = ["main"] or tags = ["v*"]')
+        if self.latest_version and not self.latest:
+            raise ValueError("latest-version names the copies in `latest`, so give that too")
         return self
 
 
 class SharedCache(Table):
     url: str = Field(description="A folder in a bucket that anyone reads and only a push writes.")
     endpoint: str | None = Field(None, description="The storage service's address.")
+    credentials: CredentialsName | None = Field(None, description=_CREDENTIALS)
 
     _addresses = field_validator("url")(_check_bucket_address)
 
@@ -51,3 +77,5 @@ class Publication(Value):
     entry: Publish
     to: dict[str, str]
     latest: dict[str, str] = {}
+    # A command that is the same for several cells is here once.
+    after: tuple[str, ...] = ()

@@ -1,7 +1,9 @@
 """Finding a finished wheel whose every input is the same, and saying what changed when there is none."""
 
+import logging
 import tarfile
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -13,18 +15,24 @@ from wheelgrid.base.errors import ConfigError
 from wheelgrid.base.files import copy_atomically, replacing, sha256_of_file, sha256_of_value, write_atomically
 from wheelgrid.environment.context import Run
 from wheelgrid.environment.workdir import site_for
+from wheelgrid.machine.backoff import Backoff
 from wheelgrid.machine.cache.store import seal
+from wheelgrid.machine.host import Machine
 from wheelgrid.machine.progress import Notice
 from wheelgrid.model import frameworks
+from wheelgrid.model.config.publish import SharedCache
+from wheelgrid.model.inputs import declared_inputs, differing, digests, source_inputs
 from wheelgrid.model.records import BuiltWheel, Cell, Environment, Pin
 from wheelgrid.model.stored import Document
 from wheelgrid.storage import shared_cache
 
 _ENTRY = "wheel.json"
+_log = logging.getLogger(__name__)
 
 
 class _Entry(Document):
     wheel: BuiltWheel
+    variables_sha256: str = ""
 
 
 @cache
@@ -41,48 +49,53 @@ def _own_code() -> str:
 def build_inputs(
     run: Run, cell: Cell, framework: Pin | None, environment: Environment, narrowed: Mapping[str, str]
 ) -> dict[str, str]:
-    """A digest of each input, by the name that a miss reports. `narrowed` stands in for the git state."""
-    source, settings, runner = run.plan.source, cell.settings, run.machine.runner
-    site = run.runtime.fingerprint(site_for(run, cell, settings.build, environment))
-    build = settings.build.model_dump(exclude={"image", "requires", "host_fallback"})
-    whole_source = {
-        "commit": source.commit,
-        "uncommitted changes": source.patch_sha256,
-        "submodules": source.submodules,
-        "git tags": [tag.model_dump() for tag in source.tags],
-        "Git LFS files": source.lfs_files,
-        "git branches": [source.branch, source.other_branches_sha256, source.shallow],
-    }
-    inputs = {
-        **(narrowed or whole_source),
-        "cell": [cell.cuda, cell.python, cell.arch, cell.flavor],
-        "branch": run.plan.branch if "WHEELGRID_BRANCH" in str(build) else None,
-        "framework": framework and framework.sha256,
-        "build dependencies": sorted(pin.sha256 or "" for pin in environment.packages),
-        "image" if run.runtime.isolated else "compilers": site["compilers"],
-        "Python and system": site["python"],
-        "package settings": settings.package.model_dump(),
-        **{f"build.{key}": value for key, value in build.items()},
-        "runner's variables and mounts": [runner.variables(run.machine.environ), runner.mounts],
-        "wheelgrid": _own_code(),
-    }
-    return {name: sha256_of_value(value) for name, value in inputs.items()}
+    """Returns a digest of each input, by the name that a miss reports. `narrowed` stands in for the git state."""
+    machine, build = run.machine, cell.settings.build
+    site = run.runtime.fingerprint(site_for(run, cell, build, environment))
+    packages = [pin.sha256 for pin in environment.packages]
+    variables = {name: machine.redact(value) for name, value in machine.runner.variables(machine.environ).items()}
+    tools = ("image" if build.image else "default image") if run.runtime.isolated else "compilers"
+    return digests(
+        {
+            **(narrowed or source_inputs(run.plan.source)),
+            **declared_inputs(cell.settings, run.plan.branch, framework.sha256 if framework else None, packages),
+            tools: site["compilers"],
+            "Python and system": site["python"],
+            "runner's variables and mounts": [variables, machine.runner.mounts],
+            "wheelgrid": _own_code(),
+        }
+    )
+
+
+def _unredacted(machine: Machine) -> str:
+    """A digest that never leaves this host: a variable that only looks secret may well change the wheel."""
+    return sha256_of_value(machine.runner.variables(machine.environ))
+
+
+def _shared(machine: Machine, cache: SharedCache) -> shared_cache.CacheReader:
+    # A build can do without the cache, so it does not wait long for it.
+    backoff = Backoff(attempts=2, stop=machine.stop)
+    return shared_cache.CacheReader(cache, machine.transfer_environ, backoff, machine.emit)
 
 
 def find_wheel(run: Run, cell: Cell, key: str) -> BuiltWheel | None:
-    """If there is one, it is put into the cell's folder."""
+    """Copies the wheel with this key from the local or the shared cache into the cell's folder, if there is one."""
     machine, folder = run.machine, run.folder.cell_folder(cell.id)
-    if entry := machine.cache.find("wheels", key):
-        try:
-            wheel = _Entry.read(entry / _ENTRY).wheel
-            copy_atomically(entry / wheel.name, folder / wheel.name)
+    if path := machine.cache.find("wheels", key):
+        with suppress(ConfigError, FileNotFoundError):
+            entry = _Entry.read(path / _ENTRY)
+            if entry.variables_sha256 != _unredacted(machine):
+                _log.debug("%s: wheel %s was built with another value of a secret variable", cell.id, key)
+                return None
+            wheel = entry.wheel
+            copy_atomically(path / wheel.name, folder / wheel.name)
             if sha256_of_file(folder / wheel.name) == wheel.sha256:
+                _log.debug("%s: wheel %s is in the local cache", cell.id, key)
                 return wheel
             (folder / wheel.name).unlink()
-        except (ConfigError, FileNotFoundError):
-            pass
     shared = run.plan.shared_cache
-    fetched = shared_cache.fetch_wheel(shared, key, machine.transfer_environ, folder) if shared else None
+    fetched = _shared(machine, shared).fetch_wheel(key, folder) if shared else None
+    _log.debug("%s: wheel %s is in %s cache", cell.id, key, "the shared" if fetched else "no")
     if fetched:
         keep_wheel(run, fetched, folder / fetched.name)
     return fetched
@@ -93,24 +106,20 @@ def keep_wheel(run: Run, wheel: BuiltWheel, file: Path) -> None:
     with store.lock(f"wheels-{wheel.key}"):
         entry = store.begin("wheels", wheel.key or "")
         copy_atomically(file, entry / wheel.name)
-        write_atomically(entry / _ENTRY, _Entry(wheel=wheel).to_json())
+        write_atomically(entry / _ENTRY, _Entry(wheel=wheel, variables_sha256=_unredacted(run.machine)).to_json())
         seal(entry)
 
 
 def what_changed(run: Run, cell: Cell, inputs: Mapping[str, str]) -> tuple[str, ...]:
     """Since this checkout last got a wheel for the cell."""
     last = run.machine.cache.recall(run.fact_about(cell, "inputs"))
-    if not isinstance(last, dict):
-        return ()
-    return tuple(name for name in {**last, **inputs} if last.get(name) != inputs.get(name))
+    return tuple(differing(last, inputs)) if isinstance(last, dict) else ()
 
 
 def fetch_objects(run: Run, cell: Cell, into: Path) -> None:
     """The objects of the cell's latest push, from the shared cache."""
     archive = into / shared_cache.OBJECTS
-    if run.plan.shared_cache and shared_cache.fetch_objects(
-        run.plan.shared_cache, cell.id, run.machine.transfer_environ, archive
-    ):
+    if run.plan.shared_cache and _shared(run.machine, run.plan.shared_cache).fetch_objects(cell.id, archive):
         try:
             with tarfile.open(archive) as objects:
                 objects.extractall(into, filter="data")

@@ -19,7 +19,13 @@ def plan_publication(entry: Publish, cells: Mapping[str, dict[str, str]], where:
             check_bucket_url(address, entry.endpoint, f"{where}.{key}")
         return filled
 
-    return Publication(entry=entry, to=addresses("to", entry.to), latest=addresses("latest", entry.latest))
+    commands = (
+        command
+        for template in entry.after
+        for command in dict.fromkeys(fill(template, values, where, ("after", "command")) for values in chosen.values())
+    )
+    to, latest = addresses("to", entry.to), addresses("latest", entry.latest)
+    return Publication(entry=entry, to=to, latest=latest, after=tuple(commands))
 
 
 def check_bucket_url(address: str, endpoint: str | None, where: str) -> None:

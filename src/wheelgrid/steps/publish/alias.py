@@ -52,6 +52,12 @@ def move_alias(store: Store, folder: str, links: Sequence[Link], source: Source,
         store.emit(Notice(text))
 
 
+def newest_links(store: Store, folder: str) -> tuple[Link, ...]:
+    """Returns the links that the alias should have now."""
+    markers = _read_markers(store, folder)
+    return _newest(markers).links if markers else ()
+
+
 def _is_ahead(mine: Marker, standing: Marker, git: Git) -> bool:
     if standing.commit in mine.follows or git.is_ancestor(standing.commit, mine.commit):
         return True

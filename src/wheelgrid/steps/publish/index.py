@@ -41,7 +41,8 @@ def note_link(store: Store, folder: str, link: Link, commit_time: int) -> Link:
         if note.link.sha256 != link.sha256:
             note = mine
         cells = tuple(sorted({*note.link.cells, *link.cells}))
-        newer = mine if commit_time > note.commit_time else note
+        # A wheel that is the page's newest already needs no write.
+        newer = mine if commit_time > note.commit_time and link.order > note.link.order + 1 else note
         return newer.changed(link=newer.link.changed(cells=cells)).to_json().encode()
 
     return store.parse(LinkNote, key, store.settle([key], merged)).link

@@ -8,18 +8,18 @@ from pathlib import Path
 from wheelgrid.base.errors import PublishRefusedError
 from wheelgrid.base.files import sha256_of_file
 from wheelgrid.base.words import listing
+from wheelgrid.machine.backoff import Backoff
 from wheelgrid.machine.progress import Emit
 from wheelgrid.model.config.publish import Publication
 from wheelgrid.model.event import Event
 from wheelgrid.model.records import CellRecord, Plan, Source
 from wheelgrid.model.runfolder import RunFolder
 from wheelgrid.source.state import check_head_belongs_to, take_snapshot
-from wheelgrid.steps.publish.store import Store
-from wheelgrid.storage.backoff import Backoff
+from wheelgrid.steps.publish.store import Store, Stores
 from wheelgrid.storage.buckets.base import Bucket
 from wheelgrid.storage.buckets.folder import FolderBucket
 from wheelgrid.storage.buckets.keys import find_keys
-from wheelgrid.storage.urls import Location
+from wheelgrid.storage.urls import BucketUrl, Location
 
 _EVENT_NAMES = {"pr": "a pull request", "push": "a push", "schedule": "a scheduled run", "local": "a local run"}
 _REASONS_SHOWN = 10
@@ -110,18 +110,21 @@ def open_stores(
     run: Evidence,
     event: Event,
     checkout: Path,
-    locations: set[Location],
+    urls: Iterable[BucketUrl],
     environ: Mapping[str, str],
     backoff: Backoff,
     emit: Emit,
-) -> dict[Location, Store]:
+) -> Stores:
+    """Connects to the bucket of each URL, or raises the rule's refusal."""
     if reasons := objections(run, event, checkout):
         raise refusal(reasons)
-    return {location: Store(_connect(location, environ), location, backoff, emit) for location in locations}
+    accounts = dict.fromkeys((url.location, url.credentials) for url in urls)
+    stores = {account: Store(_connect(*account, environ), account[0], backoff, emit) for account in accounts}
+    return lambda url: stores[url.location, url.credentials]
 
 
-def _connect(location: Location, environ: Mapping[str, str]) -> Bucket:
-    keys = find_keys(location, environ)
+def _connect(location: Location, credentials: str | None, environ: Mapping[str, str]) -> Bucket:
+    keys = find_keys(location, credentials, environ)
     if location.scheme == "bos":
         from wheelgrid.storage.buckets.bos import BosBucket
 

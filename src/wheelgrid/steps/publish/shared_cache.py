@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from wheelgrid.base.errors import InfrastructureError
 from wheelgrid.base.files import sha256_of_file
 from wheelgrid.model.records import BuiltWheel
 from wheelgrid.steps.publish.store import Store
@@ -52,3 +53,6 @@ def store_objects(store: Store, root: str, cell_id: str, path: Path, commit_time
 def _store_by_content(store: Store, key: str, path: Path, sha256: str) -> None:
     if store.size(key) is None:
         store.upload(key, path, sha256)
+        if not (found := store.hash(key)) or found.sha256 != sha256:
+            store.delete(key)
+            raise InfrastructureError(f"{store.location}{key} is missing or damaged after its upload.", "Run it again.")

@@ -1,18 +1,29 @@
-"""Writing the files beside a published wheel."""
+"""The files beside a published wheel.
 
-import hashlib
+Several files cannot be written at once. So all of them go into one note before the wheel is uploaded,
+and whoever finds the wheel without them can finish the job from that note.
+"""
 
-from wheelgrid.base.errors import InfrastructureError
+from pydantic import ConfigDict
+
 from wheelgrid.base.files import sha256_of_value
-from wheelgrid.model.records import CellRecord
+from wheelgrid.model.stored import Document
 from wheelgrid.steps.publish.index import note_key
 from wheelgrid.steps.publish.store import MAX_ROUNDS, Store
 from wheelgrid.storage.sidecars import LOCK, METADATA, RECORD, RecordHead
 from wheelgrid.storage.urls import NOTES
 
 
-def clear_leftovers(store: Store, folder: str, name: str) -> None:
-    """Someone may have removed a wheel to free its name. Its sidecars must not describe the next one."""
+class Sidecars(Document):
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    metadata: bytes
+    record: bytes
+    lock: bytes
+
+
+def prepare(store: Store, folder: str, name: str, sha256: str, mine: Sidecars) -> None:
+    """Leaves the note for a wheel that is about to be uploaded, and removes the sidecars of a deleted one."""
     key = folder + name
     keys = [note_key(folder, name), key + RECORD, key + LOCK, key + METADATA]
     leftovers = [sidecar for sidecar in keys if store.size(sidecar) is not None]
@@ -20,36 +31,44 @@ def clear_leftovers(store: Store, folder: str, name: str) -> None:
     if leftovers and store.size(key) is None:
         for sidecar in leftovers:
             store.delete(sidecar)
+    store.create(_pending_key(folder, name, sha256), mine.to_json().encode())
 
 
-def write_record_and_lock(store: Store, folder: str, record: CellRecord, lock: bytes) -> None:
-    """The first lock stays, and the record that belongs to it follows.
+def find(store: Store, folder: str, name: str, sha256: str) -> Sidecars | None:
+    """Returns the sidecars of the published wheel with this digest; None if wheelgrid did not publish it."""
+    key = folder + name
+    # Read first, since it goes only once the sidecars are whole.
+    pending = store.read_document(Sidecars, _pending_key(folder, name, sha256))
+    record, lock, metadata = (store.read(key + suffix) for suffix in (RECORD, LOCK, METADATA))
+    if record and lock and metadata and store.parse(RecordHead, key + RECORD, record).belongs_to(sha256, lock):
+        return Sidecars(metadata=metadata, record=record, lock=lock)
+    return pending
 
-    Two files cannot be written at once. So each publisher first puts its record aside under a name made
-    from its lock, and whoever finds that lock alone can complete the pair.
-    """
-    assert record.wheel
-    name, sha256 = record.wheel.name, record.wheel.sha256
-    record_key, lock_key = folder + name + RECORD, folder + name + LOCK
 
-    def aside(lock: bytes) -> str:
-        digest = sha256_of_value([name, sha256, hashlib.sha256(lock).hexdigest()])
-        return f"{folder}{NOTES}/records/{digest}.json"
-
+def complete(store: Store, folder: str, name: str, sha256: str, mine: Sidecars) -> None:
+    """Writes a wheel's sidecars. The first publisher's record and lock stay."""
+    key, pending, chosen = folder + name, _pending_key(folder, name, sha256), None
+    store.write(key + METADATA, mine.metadata)
     for _ in range(MAX_ROUNDS):
-        standing_record, standing_lock = store.read(record_key), store.read(lock_key)
-        head = store.parse(RecordHead, record_key, standing_record) if standing_record else None
-        if head and standing_lock and head.belongs_to(sha256, standing_lock):
+        record, lock = store.read(key + RECORD), store.read(key + LOCK)
+        if record and lock and store.parse(RecordHead, key + RECORD, record).belongs_to(sha256, lock):
+            if store.size(pending) is not None:
+                store.delete(pending)
             return
-        if standing_lock and (partner := store.read(aside(standing_lock))):
-            store.write(record_key, partner)
+        before, chosen = chosen, store.parse(Sidecars, pending, store.create(pending, mine.to_json().encode()))
+        # Look again after reading another note: its publisher may have finished in the meantime.
+        if chosen != before:
             continue
-        store.create(aside(lock), record.to_json().encode())
-        if standing_record:
-            store.delete(record_key)
-        if standing_lock:
-            store.delete(lock_key)
-        store.create(lock_key, lock)
-    raise InfrastructureError(
-        f"Other jobs keep changing {store.location}{lock_key}.", "Run it again when they have finished."
-    )
+        if lock == chosen.lock:
+            store.write(key + RECORD, chosen.record)
+            continue
+        if record:
+            store.delete(key + RECORD)
+        if lock is not None:
+            store.delete(key + LOCK)
+        store.create(key + LOCK, chosen.lock)
+    raise store.unsettled(key + LOCK)
+
+
+def _pending_key(folder: str, name: str, sha256: str) -> str:
+    return f"{folder}{NOTES}/pending/{sha256_of_value([name, sha256])}.json"

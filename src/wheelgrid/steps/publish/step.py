@@ -4,23 +4,24 @@ import hashlib
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from email.parser import BytesHeaderParser
 from pathlib import Path
 from urllib.parse import quote
 
 from wheelgrid.base.errors import PublishRefusedError
+from wheelgrid.machine.backoff import Backoff
 from wheelgrid.machine.progress import Emit
 from wheelgrid.model.event import Event
-from wheelgrid.model.records import BuiltWheel, CellRecord, Plan
+from wheelgrid.model.records import CellRecord, Plan
 from wheelgrid.model.runfolder import RunFolder
 from wheelgrid.model.stored import Value
-from wheelgrid.model.wheelfile import metadata_bytes
 from wheelgrid.source.git import Git
 from wheelgrid.steps.publish import index, rule, shared_cache, sidecars
+from wheelgrid.steps.publish.after import run_after
 from wheelgrid.steps.publish.alias import move_alias
-from wheelgrid.steps.publish.store import Store
-from wheelgrid.storage.backoff import PATIENT, Backoff
+from wheelgrid.steps.publish.copies import REAL_NAME, update_copies
+from wheelgrid.steps.publish.deliveries import Delivery, deliver
+from wheelgrid.steps.publish.store import Store, Stores
 from wheelgrid.storage.buckets.keys import find_keys
 from wheelgrid.storage.destinations import (
     COLLISION_ADVICE,
@@ -28,13 +29,12 @@ from wheelgrid.storage.destinations import (
     collisions,
     find_destinations,
     foreseen_collisions,
+    with_version,
 )
 from wheelgrid.storage.pages import PAGE, Link
 from wheelgrid.storage.shared_cache import OBJECTS, objects_entry_key, wheel_entry_key
-from wheelgrid.storage.sidecars import METADATA, SUFFIXES
-from wheelgrid.storage.urls import BucketUrl, Location, parse_folder
-
-Stores = Mapping[Location, Store]
+from wheelgrid.storage.sidecars import SUFFIXES
+from wheelgrid.storage.urls import BucketUrl, parse_folder
 
 
 class PublishResult(Value):
@@ -45,22 +45,8 @@ class PublishResult(Value):
     dry_run: bool = False
     # Why a real publish would be refused.
     refusals: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class _Delivery:
-    """One wheel for one folder. Several cells may have made the same wheel."""
-
-    folder: BucketUrl
-    record: CellRecord
-    wheel: BuiltWheel
-    path: Path
-    metadata: bytes
-    destinations: list[Destination]
-
-    @property
-    def key(self) -> str:
-        return self.folder.key + self.wheel.name
+    # The `after` commands that ran, or would run.
+    commands: tuple[str, ...] = ()
 
 
 def check_before_building(plan: Plan, event: Event, environ: Mapping[str, str]) -> None:
@@ -72,8 +58,10 @@ def check_before_building(plan: Plan, event: Event, environ: Mapping[str, str]) 
         raise rule.refusal(reasons)
     if collision := next(foreseen_collisions(plan, destinations), None):
         raise PublishRefusedError(collision, COLLISION_ADVICE)
-    for location in _locations(destinations, _cache_root(plan, environ)):
-        find_keys(location, environ)
+    for location, credentials in {
+        (url.location, url.credentials) for url in _roots(destinations, _cache_root(plan, environ))
+    }:
+        find_keys(location, credentials, environ)
 
 
 def publish(
@@ -84,32 +72,39 @@ def publish(
     emit: Emit,
     *,
     dry_run: bool = False,
-    backoff: Backoff = PATIENT,
+    backoff: Backoff | None = None,
 ) -> PublishResult:
+    """Publishes a run folder if the rule allows it. A dry run only says what would be written."""
+    backoff = backoff or Backoff()
     run = rule.Evidence(folder, folder.read_plan(), folder.read_records())
     if dry_run:
         return _rehearse(run, event, checkout, environ)
     if reason := rule.why_no_upload(run.plan, event):
         raise PublishRefusedError(reason, "`wheelgrid publish --dry-run` lists what a push would write.")
-    destinations = find_destinations(rule.matching_publications(run.plan, event), environ)
+    publications = rule.matching_publications(run.plan, event)
+    destinations = find_destinations(publications, environ)
     cache = _cache_root(run.plan, environ)
     if collision := next(collisions(run.records, destinations), None):
         raise PublishRefusedError(collision, COLLISION_ADVICE)
-    stores = rule.open_stores(run, event, checkout, _locations(destinations, cache), environ, backoff, emit)
+    stores = rule.open_stores(run, event, checkout, _roots(destinations, cache), environ, backoff, emit)
 
-    deliveries = _deliveries(run, destinations)
-    _upload_wheels(stores, deliveries)
-    links = _describe_wheels(stores, deliveries, run)
+    deliveries = deliver(stores, run, destinations, checkout)
+    links = _describe_wheels(stores, deliveries, run.plan.source.commit_time)
     _update_pages(stores, deliveries)
     _move_aliases(stores, deliveries, links, run.plan, Git(checkout))
     if cache:
-        _fill_cache(stores[cache.location], cache.key, run)
+        _fill_cache(stores(cache), cache.key, run)
+    run_after(publications, run.plan.branch, checkout, environ, backoff.stop, emit)
 
     addresses = dict.fromkeys(_addresses(run, destinations, cache))
-    written = {str(a): a.key in stores[a.location].written for a in addresses}
+    written = {
+        str(a): any(a.key in stores(r).written for r in _roots(destinations, cache) if r.location == a.location)
+        for a in addresses
+    }
     return PublishResult(
         written=tuple(address for address in written if written[address]),
         unchanged=tuple(address for address in written if not written[address]),
+        commands=tuple(command for publication in publications for command in publication.after),
     )
 
 
@@ -124,17 +119,20 @@ def _rehearse(run: rule.Evidence, event: Event, checkout: Path, environ: Mapping
     ]
     addresses = _addresses(run, destinations, _cache_root(run.plan, environ) if destinations else None)
     return PublishResult(
-        written=tuple(dict.fromkeys(map(str, addresses))), dry_run=True, refusals=tuple(dict.fromkeys(refusals))
+        written=tuple(dict.fromkeys(map(str, addresses))),
+        dry_run=True,
+        refusals=tuple(dict.fromkeys(refusals)),
+        commands=tuple(command for publication in publications for command in publication.after),
     )
 
 
 def _cache_root(plan: Plan, environ: Mapping[str, str]) -> BucketUrl | None:
     cache = plan.shared_cache
-    return parse_folder(cache.url, cache.endpoint, environ) if cache else None
+    return parse_folder(cache.url, cache.endpoint, environ, cache.credentials) if cache else None
 
 
-def _locations(destinations: Sequence[Destination], cache: BucketUrl | None) -> set[Location]:
-    return {destination.to.location for destination in destinations} | ({cache.location} if cache else set())
+def _roots(destinations: Sequence[Destination], cache: BucketUrl | None) -> list[BucketUrl]:
+    return [destination.to for destination in destinations] + ([cache] if cache else [])
 
 
 def _addresses(run: rule.Evidence, destinations: Sequence[Destination], cache: BucketUrl | None) -> Iterator[BucketUrl]:
@@ -146,6 +144,9 @@ def _addresses(run: rule.Evidence, destinations: Sequence[Destination], cache: B
             yield destination.folder_in(destination.to, name) / (name + suffix)
         for root in destination.roots:
             yield from (destination.folder_in(root, name) / PAGE, root / PAGE)
+        if destination.latest and destination.latest_version:
+            copy = destination.folder_in(destination.latest, name) / with_version(name, destination.latest_version)
+            yield from (copy, copy / REAL_NAME)
     if cache:
         for record in run.built:
             if record.wheel and record.wheel.key:
@@ -154,60 +155,39 @@ def _addresses(run: rule.Evidence, destinations: Sequence[Destination], cache: B
                 yield cache / objects_entry_key(record.id)
 
 
-def _deliveries(run: rule.Evidence, destinations: Sequence[Destination]) -> list[_Delivery]:
-    deliveries: dict[BucketUrl, _Delivery] = {}
-    for destination in destinations:
-        record = run.records[destination.cell_id]
-        assert record.wheel
-        folder, path = destination.folder_in(destination.to, record.wheel.name), run.folder.wheel_file(record)
-        delivery = _Delivery(folder, record, record.wheel, path, metadata_bytes(path, path.name), [])
-        deliveries.setdefault(folder / path.name, delivery).destinations.append(destination)
-    return list(deliveries.values())
-
-
-def _upload_wheels(stores: Stores, deliveries: Sequence[_Delivery]) -> None:
-    # Every name is checked before the first write, so that a refusal leaves nothing behind.
-    missing = [d for d in deliveries if not stores[d.folder.location].holds(d.key, d.path, d.wheel.sha256)]
-    for delivery in missing:
-        store = stores[delivery.folder.location]
-        sidecars.clear_leftovers(store, delivery.folder.key, delivery.wheel.name)
-        store.upload(delivery.key, delivery.path, delivery.wheel.sha256)
-
-
-def _describe_wheels(stores: Stores, deliveries: Sequence[_Delivery], run: rule.Evidence) -> list[Link]:
-    lock = run.folder.lock_file.read_bytes()
+def _describe_wheels(stores: Stores, deliveries: Sequence[Delivery], commit_time: int) -> list[Link]:
     folders = {delivery.folder for delivery in deliveries}
-    orders = {folder: index.next_order(stores[folder.location], folder.key) for folder in folders}
+    orders = {folder: index.next_order(stores(folder), folder.key) for folder in folders}
     links = []
     for delivery in deliveries:
-        store, folder = stores[delivery.folder.location], delivery.folder.key
-        store.write(delivery.key + METADATA, delivery.metadata)
-        sidecars.write_record_and_lock(store, folder, delivery.record, lock)
-        requires_python = BytesHeaderParser().parsebytes(delivery.metadata).get("Requires-Python", "")
+        store, folder = stores(delivery.folder), delivery.folder.key
+        sidecars.complete(store, folder, delivery.name, delivery.sha256, delivery.sidecars)
+        requires_python = BytesHeaderParser().parsebytes(delivery.sidecars.metadata).get("Requires-Python", "")
         link = Link(
-            name=delivery.wheel.name,
-            href=quote(delivery.wheel.name),
-            sha256=delivery.wheel.sha256,
+            name=delivery.name,
+            href=quote(delivery.name),
+            sha256=delivery.sha256,
             requires_python=" ".join(str(requires_python).split()) or None,
-            metadata_sha256=hashlib.sha256(delivery.metadata).hexdigest(),
+            metadata_sha256=hashlib.sha256(delivery.sidecars.metadata).hexdigest(),
             cells=tuple(destination.cell_id for destination in delivery.destinations),
             order=orders[delivery.folder],
         )
-        links.append(index.note_link(store, folder, link, run.plan.source.commit_time))
+        links.append(index.note_link(store, folder, link, commit_time))
     return links
 
 
-def _update_pages(stores: Stores, deliveries: Sequence[_Delivery]) -> None:
+def _update_pages(stores: Stores, deliveries: Sequence[Delivery]) -> None:
     for folder in dict.fromkeys(delivery.folder for delivery in deliveries):
-        index.update_wheel_page(stores[folder.location], folder.key)
+        index.update_wheel_page(stores(folder), folder.key)
     destinations = [destination for delivery in deliveries for destination in delivery.destinations]
     for root in dict.fromkeys(destination.to for destination in destinations if not destination.flat):
-        index.update_root_page(stores[root.location], root.key)
+        index.update_root_page(stores(root), root.key)
 
 
-def _move_aliases(stores: Stores, deliveries: Sequence[_Delivery], links: Sequence[Link], plan: Plan, git: Git) -> None:
+def _move_aliases(stores: Stores, deliveries: Sequence[Delivery], links: Sequence[Link], plan: Plan, git: Git) -> None:
     aliases: dict[BucketUrl, dict[str, Link]] = defaultdict(dict)
     roots: dict[BucketUrl, None] = {}
+    copied: dict[tuple[BucketUrl, str], None] = {}
     for delivery, link in zip(deliveries, links, strict=True):
         for destination in delivery.destinations:
             if destination.latest:
@@ -218,10 +198,15 @@ def _move_aliases(stores: Stores, deliveries: Sequence[_Delivery], links: Sequen
                 aliases[folder][link.name] = link.changed(href=href, cells=cells)
                 if not destination.flat:
                     roots[destination.latest] = None
+                if destination.latest_version:
+                    copied[folder, destination.latest_version] = None
     for folder, listed in aliases.items():
-        move_alias(stores[folder.location], folder.key, list(listed.values()), plan.source, git)
+        move_alias(stores(folder), folder.key, list(listed.values()), plan.source, git)
+    local = {delivery.sha256: delivery.path for delivery in deliveries if delivery.path}
+    for folder, version in copied:
+        update_copies(stores(folder), folder.key, version, local)
     for root in roots:
-        index.update_root_page(stores[root.location], root.key)
+        index.update_root_page(stores(root), root.key)
 
 
 def _objects_file(run: rule.Evidence, record: CellRecord) -> Path:

@@ -6,30 +6,40 @@ Conditions are sent but never relied on: each write comes after a look, and is r
 import hashlib
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from wheelgrid.base.errors import InfrastructureError, PublishRefusedError, WheelgridError
+from wheelgrid.base.errors import InfrastructureError, PublishRefusedError
+from wheelgrid.machine.backoff import Backoff, in_background
 from wheelgrid.machine.progress import Emit, Notice, Transfer
-from wheelgrid.storage.backoff import Backoff
-from wheelgrid.storage.buckets.base import ABSENT, Bucket, ConflictError, Listing, MissingError, TransientError
+from wheelgrid.storage.buckets.base import (
+    ABSENT,
+    Bucket,
+    ConflictError,
+    Listing,
+    MissingError,
+    TransientError,
+    UnsupportedError,
+)
 from wheelgrid.storage.reader import Reader, Stored
-from wheelgrid.storage.urls import Location
+from wheelgrid.storage.urls import BucketUrl, Location
 
 PART_BYTES = 16 << 20
 PARTS_AT_ONCE = 4
 MAX_ROUNDS = 50
+_ABORT_SECONDS = 5
 
 
 class Store(Reader):
     def __init__(self, bucket: Bucket, location: Location, backoff: Backoff, emit: Emit) -> None:
-        super().__init__(bucket, location, backoff)
+        super().__init__(bucket, location, backoff, emit)
         self._bucket = bucket
-        self.emit = emit
         self.written: set[str] = set()
         # A file system has no keys that end in '/', and some servers turn out to have none.
         self._keeps_folder_keys = location.scheme != "file"
+        self._takes_conditions = True
 
     def list(self, folder: str) -> Listing:
         def once() -> Listing:
@@ -38,39 +48,29 @@ class Store(Reader):
             except MissingError:
                 raise TransientError("HTTP 404 in place of a listing") from None
 
-        return self.backoff.retry(f"list {self.location}{folder}", once)
+        return self._request("list", folder, once)
 
     def size(self, key: str) -> int | None:
-        return self.backoff.retry(f"look for {self.location}{key}", lambda: self._size(key))
+        return self._request("look for", key, lambda: self._size(key))
 
     def delete(self, key: str) -> None:
         with suppress(MissingError):
-            self.backoff.retry(f"delete {self.location}{key}", lambda: self._bucket.delete(key))
+            self._request("delete", key, lambda: self._bucket.delete(key))
 
-    def holds(self, key: str, path: Path, sha256: str) -> bool:
-        """Whether the key has this file's bytes already. Other bytes there are a refusal."""
-        size = self.size(key)
-        if size is not None and (size != path.stat().st_size or self.sha256(key) != sha256):
-            raise PublishRefusedError(
-                f"{self.location}{key} already holds other bytes, and is never overwritten.",
-                "Give the wheel a new version, or put {commit} in the destination.",
-            )
-        return size is not None
+    def upload(self, key: str, path: Path, sha256: str, expect: str | None = ABSENT) -> None:
+        """Uploads a file, unless the key has another version than `expect`. The caller reads it back.
 
-    def upload(self, key: str, path: Path, sha256: str) -> None:
-        """Put a file under a key that was free, and check by reading it back."""
+        A conflict is no error, since it may be with this very upload, after a lost response.
+        """
         size = path.stat().st_size
         self.emit(Transfer(path.name, 0, size))
-        # A conflict may be with this very upload, after a lost response. The digest decides.
         with suppress(ConflictError, MissingError):
             if size > PART_BYTES:
-                self._upload_in_parts(key, path, sha256)
+                self._upload_in_parts(key, path, sha256, expect)
             else:
                 data = path.read_bytes()
                 _check_unchanged(path, hashlib.sha256(data).hexdigest(), sha256)
-                self._while_free(key, lambda: self._bucket.put(key, data, ABSENT))
-        if not self.holds(key, path, sha256):
-            raise InfrastructureError(f"{self.location}{key} is not there after its upload.", "Run it again.")
+                self._commit(key, partial(self._bucket.put, key, data), expect)
         self.emit(Transfer(path.name, size, size))
 
     def create(self, key: str, data: bytes) -> bytes:
@@ -96,7 +96,7 @@ class Store(Reader):
                 self._do_without_folder_keys()
                 continue
             if round_number > 1:
-                self.backoff.pause(min(round_number - 2, 3))
+                self.backoff.sleep(self.backoff.delay(min(round_number - 2, 3)))
             for key, stored in stale.items():
                 version = stored.version if stored else ABSENT
                 # The same version twice: the service does not understand the condition.
@@ -104,8 +104,12 @@ class Store(Reader):
                 tried[key] = version
                 if self._put(key, data, expect) and key.endswith("/") and not self.read(key):
                     self._do_without_folder_keys()
-        raise InfrastructureError(
-            f"{self.location}{keys[0]} did not keep what was written to it, in {MAX_ROUNDS} rounds.",
+        raise self.unsettled(keys[0])
+
+    def unsettled(self, key: str) -> InfrastructureError:
+        """Returns the error for a key that is still not right after the last round."""
+        return InfrastructureError(
+            f"{self.location}{key} did not keep what was written to it, in {MAX_ROUNDS} rounds.",
             "Run it again when fewer jobs write there, and check that the endpoint is not a cache.",
         )
 
@@ -117,7 +121,7 @@ class Store(Reader):
     def _put(self, key: str, data: bytes, expect: str | None) -> bool:
         self.written.add(key)
         try:
-            self.backoff.retry(f"write {self.location}{key}", lambda: self._bucket.put(key, data, expect))
+            self._request("write", key, lambda: self._conditionally(partial(self._bucket.put, key, data), expect))
         except (ConflictError, MissingError):
             return False
         return True
@@ -136,45 +140,51 @@ class Store(Reader):
         except MissingError:
             return None
 
-    def _while_free(self, key: str, write: Callable[[], None]) -> None:
+    def _conditionally(self, write: Callable[[str | None], None], expect: str | None) -> None:
+        if expect and self._takes_conditions:
+            with suppress(UnsupportedError):
+                return write(expect)
+            self._takes_conditions = False
+            self.emit(Notice(f"{self.location} does not implement conditional writes, so they are left out."))
+        return write(None)
+
+    def _commit(self, key: str, write: Callable[[str | None], None], expect: str | None) -> None:
         def once() -> None:
-            if self._size(key) is not None:
+            if expect == ABSENT and self._size(key) is not None:
                 raise ConflictError
             self.written.add(key)
-            write()
+            self._conditionally(write, expect)
 
-        self.backoff.retry(f"write {self.location}{key}", once)
+        self._request("write", key, once)
 
-    def _upload_in_parts(self, key: str, path: Path, sha256: str) -> None:
-        purpose = f"write {self.location}{key}"
-        upload = self.backoff.retry(purpose, lambda: self._bucket.start_upload(key))
+    def _upload_in_parts(self, key: str, path: Path, sha256: str, expect: str | None) -> None:
+        upload = self._request("write", key, lambda: self._bucket.start_upload(key))
 
         def send(number: int, data: bytes) -> str:
-            return self.backoff.retry(purpose, lambda: self._bucket.put_part(key, upload, number, data))
+            return self._request("write", key, lambda: self._bucket.put_part(key, upload, number, data))
 
+        sending: deque[Future[str]] = deque()
+        size, seen, parts = path.stat().st_size, hashlib.sha256(), list[str]()
         try:
-            parts = self._send_parts(path, sha256, send)
-            self._while_free(key, lambda: self._bucket.finish_upload(key, upload, parts))
+            with path.open("rb") as file:
+                while data := file.read(PART_BYTES):
+                    seen.update(data)
+                    sending.append(in_background(partial(send, len(parts) + len(sending) + 1, data)))
+                    if len(sending) == PARTS_AT_ONCE:
+                        parts.append(sending.popleft().result())
+                        self.emit(Transfer(path.name, len(parts) * PART_BYTES, size))
+            parts += [part.result() for part in sending]
+            _check_unchanged(path, seen.hexdigest(), sha256)
+            self._commit(key, partial(self._bucket.finish_upload, key, upload, parts), expect)
         except BaseException:
-            # Parts that are left behind cost money.
-            with suppress(TransientError, MissingError, WheelgridError):
-                self._bucket.abort_upload(key, upload)
+            # Parts that are left behind cost money, but a silent server must not hold up an interrupt.
+            wait(sending, _ABORT_SECONDS)
+            wait([in_background(lambda: self._bucket.abort_upload(key, upload))], _ABORT_SECONDS)
             raise
 
-    def _send_parts(self, path: Path, sha256: str, send: Callable[[int, bytes], str]) -> Sequence[str]:
-        size, seen = path.stat().st_size, hashlib.sha256()
-        parts: list[str] = []
-        sending: deque[Future[str]] = deque()
-        with ThreadPoolExecutor(PARTS_AT_ONCE) as pool, path.open("rb") as file:
-            while data := file.read(PART_BYTES):
-                seen.update(data)
-                sending.append(pool.submit(send, len(parts) + len(sending) + 1, data))
-                if len(sending) == PARTS_AT_ONCE:
-                    parts.append(sending.popleft().result())
-                    self.emit(Transfer(path.name, len(parts) * PART_BYTES, size))
-            parts += [part.result() for part in sending]
-        _check_unchanged(path, seen.hexdigest(), sha256)
-        return parts
+
+# Returns the store that may write to a URL.
+Stores = Callable[[BucketUrl], Store]
 
 
 def _was_emptied(key: str, stored: Stored | None, data: bytes) -> bool:

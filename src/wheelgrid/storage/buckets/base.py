@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from json import JSONDecodeError
 from typing import Protocol
 
 from wheelgrid.base.errors import ConfigError
@@ -14,6 +15,9 @@ CHUNK_BYTES = 1 << 20
 TIMEOUT_SECONDS = 120
 # As the expected version of a key: nothing may be there yet.
 ABSENT = "*"
+# Pages, notes and the copies in an alias change, so a cache in front of the bucket must revalidate.
+CACHE_CONTROL = "no-cache"
+NOT_THE_BUCKET = "something other than the bucket answered, such as a maintenance page"
 
 
 class TransientError(Exception):
@@ -22,6 +26,10 @@ class TransientError(Exception):
 
 class ConflictError(Exception):
     """The key does not hold the expected version."""
+
+
+class UnsupportedError(ConfigError):
+    """The service lacks a feature of the request, such as a conditional write."""
 
 
 class MissingError(Exception):
@@ -48,7 +56,7 @@ class Readable(Protocol):
 
 
 class Bucket(Readable, Protocol):
-    """A service may ignore `expect`, and the condition on `finish_upload` that the key is free."""
+    """A service may ignore `expect`, the version that a key must have for a write to happen."""
 
     def size(self, key: str) -> int: ...
 
@@ -62,20 +70,27 @@ class Bucket(Readable, Protocol):
 
     def put_part(self, key: str, upload: str, number: int, data: bytes) -> str: ...
 
-    def finish_upload(self, key: str, upload: str, parts: Sequence[str]) -> None: ...
+    def finish_upload(self, key: str, upload: str, parts: Sequence[str], expect: str | None) -> None: ...
 
     def abort_upload(self, key: str, upload: str) -> None: ...
 
 
+def is_page(key: str) -> bool:
+    """Returns whether the key is that of an HTML page."""
+    return key.endswith(("/", ".html"))
+
+
+def version_from(etag: str | None) -> str:
+    """Returns an ETag without its quotes. Every object has one, and most maintenance pages have none."""
+    if not etag:
+        raise TransientError(NOT_THE_BUCKET)
+    return etag.strip('"')
+
+
 def content_type(key: str) -> str:
-    if key.endswith(("/", ".html")):
+    if is_page(key):
         return "text/html"
     return "application/json" if key.endswith(".json") else "application/octet-stream"
-
-
-def cache_control(key: str) -> str:
-    """Pages and notes change, so a cache in front of the bucket must ask each time."""
-    return "max-age=3600" if content_type(key) == "application/octet-stream" else "no-cache"
 
 
 def content_md5(data: bytes) -> str:
@@ -91,6 +106,8 @@ def error_for(location: Location, status: int, code: str | None) -> Exception:
         return MissingError()
     if status == 412:
         return ConflictError()
+    if status == 501 or code == "NotImplemented":
+        return UnsupportedError(f"{location} does not implement a request ({answer}).", "Check the endpoint.")
     if status in (200, 408, 409, 429) or status >= 500 or code in ("RequestTimeout", "BadDigest"):
         return TransientError(answer)
     if status in (401, 403):
@@ -102,7 +119,12 @@ def error_for(location: Location, status: int, code: str | None) -> Exception:
 
 
 def connection_error(error: BaseException) -> TransientError:
-    untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error)
-    return TransientError(
-        "the server's certificate is not trusted" if untrusted else f"no whole answer ({type(error).__name__})"
-    )
+    """Returns the error for a request that got no usable response. It never quotes the client library."""
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return TransientError(
+            "its certificate is not trusted; name your CA certificate as ca-bundle in the runner file"
+        )
+    # The BOS SDK loses the status of a response that is not JSON.
+    if isinstance(error, JSONDecodeError):
+        return TransientError(NOT_THE_BUCKET)
+    return TransientError(f"no whole response ({type(error).__name__})")

@@ -3,8 +3,10 @@
 import http.client
 import io
 import logging
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from baidubce import protocol
@@ -17,8 +19,11 @@ from baidubce.services.bos.bos_client import BosClient
 from wheelgrid.base.errors import ConfigError
 from wheelgrid.machine.network import proxies_for
 from wheelgrid.storage.buckets import base
+from wheelgrid.storage.buckets.endpoints import certificates
 from wheelgrid.storage.buckets.keys import Keys
 from wheelgrid.storage.urls import Location
+
+_HEADERS = {"Cache-Control": base.CACHE_CONTROL}
 
 
 class BosBucket:
@@ -27,6 +32,9 @@ class BosBucket:
         # The SDK's debug log holds the session token and the signing key.
         logging.getLogger("baidubce").setLevel(logging.INFO)
         secure = location.endpoint.startswith("https")
+        # The SDK takes no TLS context. OpenSSL reads this variable of the process for each connection.
+        if secure and (bundle := certificates(environ)):
+            os.environ["SSL_CERT_DIR" if Path(bundle).is_dir() else "SSL_CERT_FILE"] = bundle
         # Over plain http the SDK sends a proxy no host to forward to.
         proxy = urlsplit(proxies_for(location.endpoint, environ).get("https", ""))
         self._location = location
@@ -70,11 +78,13 @@ class BosBucket:
                     yield chunk
 
         with closing(response.data):
-            yield base.Download(response.metadata.etag or "", response.data.length, chunks())
+            yield base.Download(base.version_from(response.metadata.etag), response.data.length, chunks())
 
     def size(self, key: str) -> int:
         with self._translated():
-            return int(self._client.get_object_meta_data(self._name, key).metadata.content_length)
+            metadata = self._client.get_object_meta_data(self._name, key).metadata
+        base.version_from(metadata.etag)
+        return int(metadata.content_length)
 
     def list(self, folder: str) -> base.Listing:
         listing, marker = base.Listing({}, set()), None
@@ -100,7 +110,7 @@ class BosBucket:
                 len(data),
                 content_md5=base.content_md5(data),
                 content_type=base.content_type(key),
-                user_headers={"Cache-Control": base.cache_control(key)},
+                user_headers=_HEADERS,
                 cond_read_write=_condition(expect),
             )
 
@@ -110,21 +120,19 @@ class BosBucket:
 
     def start_upload(self, key: str) -> str:
         with self._translated():
-            return str(self._client.initiate_multipart_upload(self._name, key).upload_id)
+            return str(self._client.initiate_multipart_upload(self._name, key, user_headers=_HEADERS).upload_id)
 
     def put_part(self, key: str, upload: str, number: int, data: bytes) -> str:
         with self._translated():
             response = self._client.upload_part(
                 self._name, key, upload, number, len(data), io.BytesIO(data), part_md5=base.content_md5(data)
             )
-        return str(response.metadata.etag)
+        return base.version_from(response.metadata.etag)
 
-    def finish_upload(self, key: str, upload: str, parts: Sequence[str]) -> None:
+    def finish_upload(self, key: str, upload: str, parts: Sequence[str], expect: str | None) -> None:
         listed = [{"partNumber": number, "eTag": part} for number, part in enumerate(parts, 1)]
         with self._translated():
-            self._client.complete_multipart_upload(
-                self._name, key, upload, listed, cond_read_write=_condition(base.ABSENT)
-            )
+            self._client.complete_multipart_upload(self._name, key, upload, listed, cond_read_write=_condition(expect))
 
     def abort_upload(self, key: str, upload: str) -> None:
         with self._translated():

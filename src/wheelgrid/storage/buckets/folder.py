@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -65,8 +66,8 @@ class FolderBucket:
             (path.with_name(upload) / str(number)).write_bytes(data)
         return str(number)
 
-    def finish_upload(self, key: str, upload: str, parts: Sequence[str]) -> None:
-        with _writing(key) as path, _becoming(path, base.ABSENT) as unfinished, unfinished.open("wb") as whole:
+    def finish_upload(self, key: str, upload: str, parts: Sequence[str], expect: str | None) -> None:
+        with _writing(key) as path, _becoming(path, expect) as unfinished, unfinished.open("wb") as whole:
             for part in parts:
                 with (path.with_name(upload) / part).open("rb") as file:
                     shutil.copyfileobj(file, whole, base.CHUNK_BYTES)
@@ -116,12 +117,23 @@ def _becoming(path: Path, expect: str | None) -> Iterator[Path]:
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         yield unfinished
-        # Some network file systems lock no folders. They are then like a service that ignores conditions.
-        with suppress(OSError):
-            fcntl.flock(folder, fcntl.LOCK_EX)
+        _lock(folder)
         if expect and expect != (_version(path.stat()) if path.exists() else base.ABSENT):
             raise base.ConflictError
         unfinished.replace(path)
     finally:
         os.close(folder)
         unfinished.unlink(missing_ok=True)
+
+
+def _lock(folder: int) -> None:
+    deadline = time.monotonic() + base.TIMEOUT_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            return fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.01)
+        except OSError:
+            # Some network file systems lock no folders. They are then like a service that ignores conditions.
+            return None
+    raise base.TransientError("another process holds the folder's lock")

@@ -1,13 +1,13 @@
 """Finding the storage keys."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from wheelgrid.base.errors import ConfigError
+from wheelgrid.model.config.publish import Publish, SharedCache
 from wheelgrid.storage.urls import Location
 
-# By scheme. The third of each is optional.
-KEY_VARIABLES = {
+_VARIABLES = {
     "bos": ("BOS_ACCESS_KEY_ID", "BOS_SECRET_ACCESS_KEY", "BOS_SESSION_TOKEN"),
     "s3": ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
 }
@@ -20,11 +20,23 @@ class Keys:
     token: str | None = None
 
 
-def find_keys(location: Location, environ: Mapping[str, str]) -> Keys | None:
+def variable_names(scheme: str, credentials: str | None) -> list[str]:
+    """Returns the variables of the access key, the secret key and the optional session token; none for a folder."""
+    return [f"{name}_{credentials}" if credentials else name for name in _VARIABLES.get(scheme, ())]
+
+
+def credentials_used(entries: Iterable[Publish], cache: SharedCache | None) -> dict[tuple[str, str | None], list[str]]:
+    """Returns the variables that these tables read, by scheme and by the name of their credentials."""
+    named = [(entry.to, entry.credentials) for entry in entries] + ([(cache.url, cache.credentials)] if cache else [])
+    accounts = ((url.partition(":")[0], name) for url, name in named)
+    return {account: names for account in accounts if (names := variable_names(*account))}
+
+
+def find_keys(location: Location, credentials: str | None, environ: Mapping[str, str]) -> Keys | None:
     """None where the caller has none to pass: a folder needs none, and boto3 renews those it finds itself."""
     if location.scheme == "file":
         return None
-    names = KEY_VARIABLES[location.scheme]
+    names = variable_names(location.scheme, credentials)
     # A pasted secret often ends in a line break.
     values = [environ.get(name, "").strip() for name in names]
     for name, value in zip(names, values, strict=True):
@@ -33,7 +45,7 @@ def find_keys(location: Location, environ: Mapping[str, str]) -> Keys | None:
     missing = [name for name, value in zip(names[:2], values, strict=False) if not value]
     if not missing:
         return Keys(values[0], values[1], values[2] or None)
-    if location.scheme == "s3" and len(missing) == 2 and _boto3_finds_keys():
+    if location.scheme == "s3" and not credentials and len(missing) == 2 and _boto3_finds_keys():
         return None
     raise ConfigError(
         f"The keys for {location} are missing: set {' and '.join(missing)}.",

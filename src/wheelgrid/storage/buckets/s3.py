@@ -57,6 +57,8 @@ class S3Bucket:
             raise base.error_for(self._location, status, error.response.get("Error", {}).get("Code")) from None
         except (BotoCoreError, ResponseParserError, HTTPError, OSError) as error:
             raise base.connection_error(error) from None
+        except KeyError:
+            raise base.TransientError(base.NOT_THE_BUCKET) from None
 
     @contextmanager
     def get(self, key: str) -> Iterator[base.Download]:
@@ -68,17 +70,21 @@ class S3Bucket:
                 yield from response["Body"].iter_chunks(base.CHUNK_BYTES)
 
         with closing(response["Body"]):
-            yield base.Download(response.get("ETag", "").strip('"'), response.get("ContentLength"), chunks())
+            yield base.Download(base.version_from(response.get("ETag")), response.get("ContentLength"), chunks())
 
     def size(self, key: str) -> int:
         with self._translated():
-            return int(self._client.head_object(Bucket=self._name, Key=key)["ContentLength"])
+            response = self._client.head_object(Bucket=self._name, Key=key)
+            base.version_from(response.get("ETag"))
+            return int(response["ContentLength"])
 
     def list(self, folder: str) -> base.Listing:
         listing = base.Listing({}, set())
         pages = self._client.get_paginator("list_objects_v2")
         with self._translated():
             for page in pages.paginate(Bucket=self._name, Prefix=folder, Delimiter="/"):
+                if "IsTruncated" not in page:
+                    raise base.TransientError(base.NOT_THE_BUCKET)
                 for item in page.get("Contents", ()):
                     if item["Key"] != folder:
                         listing.files[item["Key"].removeprefix(folder)] = item["ETag"].strip('"')
@@ -86,7 +92,6 @@ class S3Bucket:
         return listing
 
     def put(self, key: str, data: bytes, expect: str | None) -> None:
-        condition = {"IfNoneMatch": "*"} if expect == base.ABSENT else {"IfMatch": f'"{expect}"'}
         with self._translated():
             self._client.put_object(
                 Bucket=self._name,
@@ -94,8 +99,8 @@ class S3Bucket:
                 Body=data,
                 ContentMD5=base.content_md5(data),
                 ContentType=base.content_type(key),
-                CacheControl=base.cache_control(key),
-                **(condition if expect else {}),
+                CacheControl=base.CACHE_CONTROL,
+                **_condition(expect),
             )
 
     def delete(self, key: str) -> None:
@@ -105,9 +110,9 @@ class S3Bucket:
     def start_upload(self, key: str) -> str:
         with self._translated():
             response = self._client.create_multipart_upload(
-                Bucket=self._name, Key=key, ContentType=base.content_type(key)
+                Bucket=self._name, Key=key, ContentType=base.content_type(key), CacheControl=base.CACHE_CONTROL
             )
-        return str(response["UploadId"])
+            return str(response["UploadId"])
 
     def put_part(self, key: str, upload: str, number: int, data: bytes) -> str:
         with self._translated():
@@ -119,15 +124,21 @@ class S3Bucket:
                 Body=data,
                 ContentMD5=base.content_md5(data),
             )
-        return str(response["ETag"])
+            return str(response["ETag"])
 
-    def finish_upload(self, key: str, upload: str, parts: Sequence[str]) -> None:
+    def finish_upload(self, key: str, upload: str, parts: Sequence[str], expect: str | None) -> None:
         listed = [{"PartNumber": number, "ETag": part} for number, part in enumerate(parts, 1)]
         with self._translated():
             self._client.complete_multipart_upload(
-                Bucket=self._name, Key=key, UploadId=upload, MultipartUpload={"Parts": listed}, IfNoneMatch="*"
+                Bucket=self._name, Key=key, UploadId=upload, MultipartUpload={"Parts": listed}, **_condition(expect)
             )
 
     def abort_upload(self, key: str, upload: str) -> None:
         with self._translated():
             self._client.abort_multipart_upload(Bucket=self._name, Key=key, UploadId=upload)
+
+
+def _condition(expect: str | None) -> dict[str, str]:
+    if not expect:
+        return {}
+    return {"IfNoneMatch": "*"} if expect == base.ABSENT else {"IfMatch": f'"{expect}"'}

@@ -1,0 +1,61 @@
+"""Comparing the inputs of a wheel with those of the published wheel of the same name."""
+
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+from wheelgrid.base.errors import CellError
+from wheelgrid.model.inputs import FILES, INCIDENTAL, VERSION, declared_inputs, differing, digests, source_inputs
+from wheelgrid.model.records import CellRecord, Lock, Source
+from wheelgrid.source.copy import copy_source, digest_of_files
+from wheelgrid.steps.publish.sidecars import Sidecars
+from wheelgrid.storage.sidecars import RecordHead
+
+# Returns the digest of the files that the globs match in a Source, which comes as JSON to be hashable.
+_FilesDigest = Callable[[str, tuple[str, ...]], str]
+
+
+class InputsComparison:
+    def __init__(self, checkout: Path, lock: bytes) -> None:
+        self._lock = lock
+        self._files: _FilesDigest = cache(lambda source, globs: _digest_in_git(checkout, source, globs))
+
+    def differences(self, mine: CellRecord, published: Sidecars, origin: str) -> list[str]:
+        """Returns the names of the inputs that differ. `origin` names the published record in errors."""
+        assert mine.wheel
+        text = published.record.decode(errors="replace")
+        theirs = RecordHead.from_json(text, origin)
+        old, new = theirs.wheel.inputs, mine.wheel.inputs
+        if not (old and new):
+            old = _recorded_inputs(CellRecord.from_json(text, origin), published.lock, origin)
+            new = _recorded_inputs(mine, self._lock, "lock.json")
+        names = [name for name in differing(old, new) if name not in INCIDENTAL]
+        globs = mine.settings.package.inputs
+        if not globs or (FILES in new and FILES not in names):
+            return names
+        # The published wheel may be from before package.inputs was set or edited, so git decides.
+        whole = {FILES, *source_inputs(mine.source)} | (set() if FILES in old else {VERSION})
+        names = [name for name in names if name not in whole]
+        try:
+            if len({self._files(source.model_dump_json(), globs) for source in (theirs.source, mine.source)}) == 1:
+                return names
+        except CellError:
+            return [f"{FILES} (this clone cannot show them at {theirs.source.commit[:12]}; fetch its history)", *names]
+        return [FILES, *names]
+
+
+def _recorded_inputs(record: CellRecord, lock: bytes, origin: str) -> dict[str, str]:
+    """Those that a record of release 0.1 shows. It says nothing of the runner's variables or a host's compilers."""
+    locked = Lock.from_json(lock.decode(errors="replace"), origin).cells.get(record.id)
+    packages = [pin.sha256 for pin in locked.build.packages] if locked and locked.build else []
+    image = locked.build.image if locked and locked.build and record.settings.build.image else None
+    framework = record.framework.sha256 if record.framework else None
+    declared = declared_inputs(record.settings, record.branch, framework, packages)
+    return digests({**source_inputs(record.source), **declared, "image": image})
+
+
+def _digest_in_git(checkout: Path, source: str, globs: tuple[str, ...]) -> str:
+    with tempfile.TemporaryDirectory() as scratch:
+        copy_source(checkout, Source.model_validate_json(source), Path(scratch, "no patch"), Path(scratch, "source"))
+        return digest_of_files(Path(scratch, "source"), globs)
