@@ -38,6 +38,13 @@ def lint(session: nox.Session) -> None:
     session.run("lint-imports", "--no-cache", "--no-logo")
 
 
+@nox.session(default=False, reuse_venv=True)
+def torch(session: nox.Session) -> None:
+    """A PyTorch extension from `init` to an imported wheel, against PyPI's CUDA torch, in Docker."""
+    install(session, "run", "dev")
+    session.run("pytest", "tests/extensions/real_torch.py", *session.posargs, env={"CI": "true"})
+
+
 @nox.session(default=False, venv_backend="none")
 def arm(session: nox.Session) -> None:
     """One aarch64 cell under emulation. Run scripts/enable-arm-emulation first."""

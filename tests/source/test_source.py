@@ -5,7 +5,7 @@ import shutil
 import pytest
 from support.project import CELL, git
 
-from wheelgrid.base.errors import CellError
+from wheelgrid.base.errors import InfrastructureError
 from wheelgrid.source.copy import copy_source, files_in
 from wheelgrid.source.state import take_snapshot
 
@@ -101,7 +101,7 @@ def test_every_kind_of_checkout_is_copied(project, tmp_path, kind):
 def test_a_commit_that_the_clone_lacks_is_named(project, tmp_path):
     clone = project.clone("clone")
     commit = project.commit("later")
-    with pytest.raises(CellError, match=f"lacks the commit {commit}"):
+    with pytest.raises(InfrastructureError, match=f"lacks the commit {commit}"):
         copy_source(clone.root, take_snapshot(project.root).source, tmp_path / "none", tmp_path / "copy")
 
 
@@ -197,7 +197,7 @@ def test_files_of_git_lfs_reach_the_copy_whole(with_submodule, tmp_path):
     copy_source(project.root, clean, tmp_path / "none", copy := tmp_path / "replayed")
     assert (copy / "edited.bin").read_text() == "before"
     shutil.rmtree(project.root / ".git/lfs/objects")
-    with pytest.raises(CellError, match=r"lacks the Git LFS content of edited\.bin"):
+    with pytest.raises(InfrastructureError, match=r"lacks the Git LFS content of edited\.bin"):
         copy_source(project.root, clean, tmp_path / "none", tmp_path / "gone")
 
 

@@ -85,3 +85,9 @@ def remove(path: Path) -> None:
         remove_tree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def plain_files_in(folder: Path) -> list[str]:
+    """The paths of the regular files under a folder, from it. No link is followed or listed."""
+    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return sorted(str(path.relative_to(folder)) for path in paths if path.is_file() and not path.is_symlink())

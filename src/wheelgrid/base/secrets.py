@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-_PASSWORD_IN_URL = re.compile(r"(?<=://)(?!git@)[^/\s@\"]{1,512}@")
+_PASSWORD_IN_URL = re.compile(
+    # Over HTTP a lone name may be a token. Elsewhere it is a user, or an image's name before its digest.
+    r"""(?i)(?:(?<=http://)|(?<=https://))(?!git@)[^/\s@"]{1,512}@|(?<=://)[^/\s@":]{0,256}:[^/\s@"]{1,512}@(?!sha256:)"""
+)
 _SECRET_NAME = re.compile(r"SECRET|TOKEN|PASSWORD|PASSWD|CREDENTIAL|(ACCESS|API|PRIVATE)_?KEY", re.IGNORECASE)
 _STORAGE_KEY_NAME = re.compile(r"(BOS|BCE|AWS)_\w*(KEY|TOKEN|CREDENTIAL|PROFILE|CONFIG_FILE)\w*", re.IGNORECASE)
 # Anything shorter would also hide ordinary words and numbers.

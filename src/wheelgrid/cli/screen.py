@@ -6,12 +6,13 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 from wheelgrid.base.errors import WheelgridError
 from wheelgrid.base.secrets import Redactor
-from wheelgrid.base.words import duration
+from wheelgrid.base.words import duration, listing
 from wheelgrid.cli import github
 from wheelgrid.machine.progress import CellFinished, Notice, Progress, StepStarted, Transfer
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 STATUS_STYLES = {"passed": "green", "failed": "bold red", "error": "bold magenta", "untested": "yellow"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _SECONDS_BETWEEN_TRANSFER_LINES = 15
+LONGEST_SILENCE = 30
 
 
 class Screen:
@@ -35,12 +37,24 @@ class Screen:
         self._transfers: dict[str, tuple[Transfer, float]] = {}
         self._live: Live | None = None
         self._answered = False
+        self._started = self._last_line = time.monotonic()
+        self._closed = threading.Event()
 
     def __enter__(self) -> Self:
+        threading.Thread(target=self._break_silences, daemon=True).start()
         return self
 
     def __exit__(self, *raised: object) -> None:
+        self._closed.set()
         self.end_progress()
+
+    def _break_silences(self) -> None:
+        """A CI service ends a job that prints nothing, and a person wonders whether it has hung."""
+        while not self._closed.wait(LONGEST_SILENCE / 10):
+            with self._lock, suppress(OSError):
+                if not self._live and (now := time.monotonic()) - self._last_line > LONGEST_SILENCE:
+                    steps = [f"{cell}: {step}" for cell, (step, _) in self._steps.items()]
+                    self.say(f"Still working after {duration(now - self._started)}. {listing(steps)}")
 
     @cached_property
     def _console(self) -> "Console":
@@ -57,6 +71,7 @@ class Screen:
         """One line, from plain parts and (text, style) parts."""
         styled = [(self.as_text(p), "") if isinstance(p, str) else (self.as_text(p[0]), p[1]) for p in parts]
         with self._lock:
+            self._last_line = time.monotonic()
             if self._is_terminal:
                 from rich.text import Text
 
@@ -121,6 +136,7 @@ class Screen:
 
     def give_up_terminal(self) -> None:
         """A shell is about to take it over."""
+        self._closed.set()
         self._is_terminal = False
 
     def _note_transfer(self, transfer: Transfer) -> None:

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from typing import Any
 
-from wheelgrid.base.errors import PublishRefusedError, worst_exit_code
+from wheelgrid.base.errors import PublishRefusedError
 from wheelgrid.base.words import listing
 from wheelgrid.cli.planning import give_job_matrix
 from wheelgrid.cli.screen import Screen
@@ -68,7 +68,7 @@ def lock(arguments: Namespace, request: Request, screen: Screen) -> int:
     screen.say(f"Run folder: {planned.folder.path}")
     give_job_matrix(planned, screen)
     screen.answer({**locked.model_dump(mode="json"), "run_dir": planned.folder.path})
-    return worst_exit_code(3 if cell.infrastructure else 1 for cell in unlocked.values())
+    return 1 if unlocked else 0
 
 
 def build(arguments: Namespace, request: Request, screen: Screen) -> int:

@@ -2,6 +2,7 @@
 # Find the cell's Python in an image that we did not make, and start the job with it.
 # Arguments: the work folder, the version (3.12), and the path that the matrix gives, if any.
 root=$1 version=$2 given=$3
+: >"$root/started"
 tag=cp$(echo "$version" | tr -d .)
 
 try() {

@@ -1,17 +1,23 @@
 """Finding this host's GPUs, and leasing them across all its processes."""
 
 import fcntl
+import logging
 import os
+import re
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 
 from wheelgrid.base.errors import InfrastructureError
 from wheelgrid.base.files import sha256_of_value
+from wheelgrid.base.words import counted
 from wheelgrid.machine.host import Machine
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -22,30 +28,84 @@ class Gpu:
     capability: str
     driver: str
 
+    @property
+    def cuda_name(self) -> str:
+        """What CUDA_VISIBLE_DEVICES calls it on the host."""
+        return self.index if self.index.isdecimal() else self.uuid
+
+
+class DriverError(InfrastructureError):
+    """The host has an NVIDIA driver, and it does not work."""
+
 
 def usable_gpus(machine: Machine) -> list[Gpu]:
-    """Those that nvidia-smi lists, within CUDA_VISIBLE_DEVICES and the runner file."""
-    query = ["nvidia-smi", "--query-gpu=index,uuid,name,compute_cap,driver_version", "--format=csv,noheader"]
-    env = {name: machine.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in machine.environ}
-    try:
-        listing = subprocess.run(query, env=env, capture_output=True, text=True, timeout=60, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
+    """The GPUs and MIG devices within CUDA_VISIBLE_DEVICES and the runner file. Raises DriverError."""
+    visible, allowed = machine.environ.get("CUDA_VISIBLE_DEVICES"), machine.runner.gpus
+    if visible == "" or allowed == ():
         return []
-    rows = ([field.strip() for field in line.split(",")] for line in listing.splitlines())
-    gpus = [Gpu(*row) for row in rows if len(row) == 5]
-    if (visible := machine.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    gpus = _list_gpus(machine.environ)
+    if visible is not None:
         # As CUDA does, stop at the first entry that names no GPU.
         found = takewhile(bool, (_named(gpus, name) for name in visible.split(",")))
         gpus = list(dict.fromkeys(gpu for matches in found for gpu in matches))
-    if machine.runner.gpus is not None:
-        allowed = {gpu for name in machine.runner.gpus for gpu in _named(gpus, name)}
-        gpus = [gpu for gpu in gpus if gpu in allowed]
+    if allowed is not None:
+        gpus = [gpu for gpu in gpus if any(gpu in _named(gpus, name) for name in allowed)]
+    for gpu in gpus:
+        if not re.fullmatch(r"[0-9]+\.[0-9]+", gpu.capability):
+            raise DriverError(
+                f"nvidia-smi gives {gpu.capability} as the architecture of GPU {gpu.index} ({gpu.model}).",
+                "Reset that GPU or reload the driver, or leave it out of gpus in the runner file.",
+            )
     return gpus
+
+
+def _list_gpus(environ: Mapping[str, str]) -> list[Gpu]:
+    table = _ask_driver(environ, "--query-gpu=index,uuid,name,compute_cap,driver_version", "--format=csv,noheader")
+    rows = ([field.strip() for field in line.split(",")] for line in table.splitlines())
+    whole = [Gpu(*row) for row in rows if len(row) == 5]
+    # A GPU in MIG mode runs nothing itself. Only this listing has its parts, each under its GPU.
+    parts, parent = defaultdict(list), ""
+    for line in _ask_driver(environ, "-L").splitlines() if whole else ():
+        if match := re.match(r"GPU ([0-9]+):", line):
+            parent = match[1]
+        elif match := re.match(r"\s+(MIG \S+)\s+Device\s+([0-9]+): \(UUID: (MIG-[\w-]+)\)", line):
+            parts[parent].append(match.groups())
+    return [
+        device
+        for gpu in whole
+        for device in [
+            replace(gpu, index=f"{gpu.index}:{number}", uuid=uuid, model=f"{gpu.model} {profile}")
+            for profile, number, uuid in parts[gpu.index]
+        ]
+        or [gpu]
+    ]
+
+
+def _ask_driver(environ: Mapping[str, str], *arguments: str) -> str:
+    """Through nvidia-smi and not NVML's binding, since a call into a hung driver never returns."""
+    env = {name: environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in environ}
+    _log.debug("run nvidia-smi %s", " ".join(arguments))
+    try:
+        ended = subprocess.run(["nvidia-smi", *arguments], env=env, capture_output=True, errors="replace", timeout=60)
+    except FileNotFoundError:
+        return ""
+    except (OSError, subprocess.TimeoutExpired) as error:
+        said = str(error)
+    else:
+        said = " ".join(f"{ended.stdout} {ended.stderr}".split())
+        if not ended.returncode or "No devices were found" in said:
+            return ended.stdout
+    raise DriverError(
+        f"The NVIDIA driver does not work; nvidia-smi says: {said[:300] or 'nothing'}",
+        "After an upgrade of the driver, reboot the host. Building needs no driver.",
+    )
 
 
 def _named(gpus: Sequence[Gpu], name: str) -> list[Gpu]:
     name = name.strip()
-    return [gpu for gpu in gpus if name == gpu.index or (name.startswith("GPU-") and gpu.uuid.startswith(name))]
+    if name.startswith(("GPU-", "MIG-")):
+        return [gpu for gpu in gpus if gpu.uuid.startswith(name)]
+    return [gpu for gpu in gpus if name in (gpu.index, gpu.index.partition(":")[0])]
 
 
 @contextmanager
@@ -61,13 +121,15 @@ def lease(machine: Machine, gpus: Sequence[Gpu], each: int, workers: int) -> Ite
     with ExitStack() as held:
         # Runs that want the same GPUs wait in line, so that a large request is not starved by small ones.
         with ExitStack() as line:
-            while not _try_lock(folder / f"line-{sha256_of_value(sorted(g.uuid for g in gpus))[:16]}", line):
-                _pause(machine)
-            while not (first := _take_free(folder, gpus, each, held)):
-                _pause(machine)
-            groups = [first]
+            queue, what = (
+                folder / f"line-{sha256_of_value(sorted(g.uuid for g in gpus))[:16]}",
+                counted(each, "free GPU"),
+            )
+            machine.waiter.until(lambda: _try_lock(queue, line), what)
+            groups = [machine.waiter.until(lambda: _take_free(folder, gpus, each, held), what)]
             while len(groups) < workers and (group := _take_free(folder, gpus, each, held)):
                 groups.append(group)
+        _log.debug("leased GPUs %s", [[gpu.index for gpu in group] for group in groups])
         yield groups
 
 
@@ -81,11 +143,6 @@ def _take_free(folder: Path, gpus: Sequence[Gpu], count: int, held: ExitStack) -
             return []
         held.push(trial.pop_all())
         return group
-
-
-def _pause(machine: Machine) -> None:
-    machine.stop.wait(0.1)
-    machine.check_stop()
 
 
 def _try_lock(path: Path, held: ExitStack) -> bool:

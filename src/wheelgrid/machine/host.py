@@ -16,6 +16,7 @@ from wheelgrid.base.secrets import Redactor
 from wheelgrid.machine.cache.store import Cache
 from wheelgrid.machine.network import Network
 from wheelgrid.machine.progress import Emit
+from wheelgrid.machine.waiting import Waiter
 from wheelgrid.model.axes import read_arch
 from wheelgrid.model.config.runner import Runner
 
@@ -37,6 +38,10 @@ class Machine:
     def redact(self) -> Redactor:
         passwords = {f"PASSWORD_{host}": login.rpartition(":")[2] for host, login in self.network.credentials.items()}
         return Redactor.of({**self.environ, **self.runner.env, **passwords})
+
+    @property
+    def waiter(self) -> Waiter:
+        return Waiter(self.stop, self.emit, self.runner.wait_limit)
 
     @property
     def transfer_environ(self) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Reading over HTTP, through this machine's proxy, certificates and credentials."""
 
 import configparser
+import logging
 import os
 import re
 import threading
@@ -14,10 +15,13 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 from wheelgrid.base.errors import CellError, InfrastructureError
 from wheelgrid.base.secrets import without_credentials
+from wheelgrid.machine.progress import Notice
+from wheelgrid.machine.waiting import Waiter
 from wheelgrid.model.config.runner import Runner
 
 if TYPE_CHECKING:
     import requests
+    from urllib3 import BaseHTTPResponse
 
 _INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
 _PROXY_VARIABLES = tuple(
@@ -25,6 +29,8 @@ _PROXY_VARIABLES = tuple(
 )
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 TIMEOUT_SECONDS = 180
+_LONGEST_RETRY_AFTER = 10
+_log = logging.getLogger(__name__)
 
 
 def local_path(url: str) -> Path | None:
@@ -75,17 +81,22 @@ class Network:
     ca_bundle: str | None = None
     mirror: str | None = None
     credentials: Mapping[str, str] = field(default_factory=dict)
+    waiter: Waiter = field(default_factory=Waiter, compare=False)
     _sessions: threading.local = field(default_factory=threading.local, compare=False)
 
     @classmethod
-    def of(cls, runner: Runner, environ: Mapping[str, str], addresses: Iterable[str] = ()) -> "Network":
+    def of(
+        cls, runner: Runner, environ: Mapping[str, str], urls: Iterable[str] = (), waiter: Waiter | None = None
+    ) -> "Network":
+        """`urls` may hold credentials, which are remembered by host."""
         mirror = runner.index or _configured_mirror(environ)
-        places = (urlsplit(address).netloc.rpartition("@") for address in (*addresses, mirror or ""))
+        places = (urlsplit(url).netloc.rpartition("@") for url in (*urls, mirror or ""))
         return cls(
             runner.proxy_variables() or {name: environ[name] for name in _PROXY_VARIABLES if name in environ},
             runner.ca_bundle or environ.get("REQUESTS_CA_BUNDLE") or environ.get("SSL_CERT_FILE"),
             mirror and without_credentials(mirror),
             {host: login for login, _, host in places if login},
+            waiter or Waiter(),
         )
 
     @property
@@ -119,12 +130,13 @@ class Network:
         except requests.exceptions.SSLError as error:
             raise InfrastructureError(
                 f"The certificate of {url} is not trusted.",
-                "Name your authority's file as ca-bundle in the runner file.",
+                "Name your CA certificate as ca-bundle in the runner file.",
             ) from error
         except OSError as error:
             raise InfrastructureError(
                 f"Cannot reach {url}: {_root_cause(error)}.", "Check the address and the proxy, then try again."
             ) from error
+        _log.debug("GET %s %s: %d", url, headers.get("Range", ""), response.status_code)
         if response.ok or response.status_code == 416:
             return response
         response.close()
@@ -132,7 +144,7 @@ class Network:
             return None
         answer = f"{url} answered {response.status_code} {response.reason}."
         if response.status_code in (401, 403):
-            raise CellError(answer, "If it needs a login, put that in ~/.netrc.")
+            raise CellError(answer, "If it needs credentials, put them in ~/.netrc.")
         raise InfrastructureError(answer, "Try again later.")
 
     def _session(self) -> "requests.Session":
@@ -140,7 +152,19 @@ class Network:
         from urllib3.util import Retry
 
         if not hasattr(self._sessions, "current"):
-            retry = Retry(3, backoff_factor=0.2, status_forcelist=(429, 500, 502, 503, 504), raise_on_status=False)
+            waiter = self.waiter
+
+            class BoundedRetry(Retry):
+                def sleep_for_retry(self, response: "BaseHTTPResponse") -> bool:
+                    if asked := self.get_retry_after(response):
+                        seconds = min(asked, _LONGEST_RETRY_AFTER)
+                        waiter.emit(Notice(f"A server asks for a pause of {asked:.0f} s; retrying in {seconds:.0f} s."))
+                        waiter.sleep(seconds)
+                    return bool(asked)
+
+            retry = BoundedRetry(
+                3, backoff_factor=0.2, status_forcelist=(429, 500, 502, 503, 504), raise_on_status=False
+            )
             self._sessions.current = requests.Session()
             for scheme in ("http://", "https://"):
                 self._sessions.current.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))

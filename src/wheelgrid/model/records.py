@@ -132,10 +132,13 @@ class Environment(Value):
 
 class CellLock(Value):
     framework: Pin | None = None
+    # framework.url or framework.index as the matrix had it, or '' for the default index. None in locks of release 0.1.
+    framework_source: str | None = None
     build: Environment | None = None
     suites: dict[str, Environment] = {}
     # Why the cell could not be locked. The other cells go on.
     problem: str | None = None
+    # The problem was an outage. Only release 0.1 stored those; now such a cell is left out until it can be locked.
     infrastructure: bool = False
 
 
@@ -143,6 +146,11 @@ class Lock(Document):
     cells: dict[str, CellLock]
     recipes: dict[str, Recipe] = {}
     notes: tuple[str, ...] = ()
+
+    @property
+    def settled(self) -> dict[str, CellLock]:
+        """The cells that need not be locked again."""
+        return {cell_id: cell for cell_id, cell in self.cells.items() if not cell.infrastructure}
 
 
 class FrameworkIdentity(Value):

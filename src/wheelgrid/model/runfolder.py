@@ -1,20 +1,23 @@
 """The run folder: the only thing that one step hands to the next."""
 
+import fcntl
+import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
 
 from wheelgrid.base.errors import ConfigError
-from wheelgrid.base.files import copy_atomically, remove_tree, sha256_of_file, write_atomically
+from wheelgrid.base.files import copy_atomically, plain_files_in, remove_tree, sha256_of_file, write_atomically
 from wheelgrid.model.records import CellRecord, CellStatus, Lock, Plan, RunSummary, Status
 
 PATCH = "source.patch"
 RECORD = "cell.json"
 _WORST_FIRST: tuple[Status, ...] = ("failed", "error", "pending", "untested", "passed", "skipped")
 # How far a cell got, for choosing between two hosts' records of it. A failure is never hidden.
-_ADVANCE: tuple[Status, ...] = ("skipped", "pending", "error", "untested", "passed", "failed")
+_ADVANCE: tuple[Status, ...] = ("skipped", "untested", "pending", "error", "passed", "failed")
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,43 @@ class RunFolder:
         assert record.wheel
         return self.cell_folder(record.id) / record.wheel.name
 
-    def exclusive(self, subject: str) -> FileLock:
-        """Processes that share the folder take turns at `subject`."""
+    def lock_path(self, subject: str) -> Path:
+        """The file that processes which share the folder lock for `subject`."""
         (self.path / ".locks").mkdir(parents=True, exist_ok=True)
-        return FileLock(self.path / ".locks" / subject)
+        return self.path / ".locks" / subject
+
+    def exclusive(self, subject: str) -> FileLock:
+        """A lock for work that takes only a moment."""
+        return FileLock(self.lock_path(subject))
+
+    def hold(self) -> None:
+        """Keeps gc from removing the folder for as long as this process lives."""
+        with suppress(OSError):
+            fcntl.flock(os.open(self.path, os.O_RDONLY), fcntl.LOCK_SH)
+
+    def is_held(self) -> bool:
+        """Whether a live process has called `hold`."""
+        if not self.plan_file.is_file():
+            return False
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        finally:
+            os.close(descriptor)
+        return False
+
+    def extend_lock(self, lock: Lock) -> None:
+        """Replaces the lock by one that covers more cells. Each record moves to it, since its own entry is the same."""
+        before = self.lock_sha256()
+        lock.write(self.lock_file)
+        for record in self.read_records().values():
+            self._move_to_lock(record, before)
+
+    def _move_to_lock(self, record: CellRecord, before: str | None) -> None:
+        if before and record.lock_sha256 == before != (now := self.lock_sha256()):
+            self.write_record(record.changed(lock_sha256=now))
 
     def read_plan(self) -> Plan:
         if not self.plan_file.is_file():
@@ -97,6 +133,8 @@ class RunFolder:
         others = [other for source in sources for other in _run_folders_in(source)]
         if not others:
             return
+        for other in others:
+            other.hold()
         self.keep_out_of_git()
         with self.exclusive("plan"):
             for other in others:
@@ -105,6 +143,8 @@ class RunFolder:
                 for name in (self.plan_file.name, self.lock_file.name, PATCH):
                     if (other.path / name).is_file() and not (self.path / name).exists():
                         copy_atomically(other.path / name, self.path / name)
+                if other.lock_sha256() not in (None, self.lock_sha256()):
+                    self._take_lock(other)
                 for record in other.read_records().values():
                     self._take_cell(other, record)
         self.summarize(self.read_plan())
@@ -115,19 +155,30 @@ class RunFolder:
         planned = next(folder for folder in folders if folder.plan_file.is_file())
         if not is_same_plan(planned.read_plan(), other.read_plan()):
             raise ConfigError(f"{other.path} has another plan than {planned.path}.", advice)
-        locked = next((folder for folder in folders if folder.lock_file.is_file()), other)
-        if other.lock_sha256() not in (None, locked.lock_sha256()):
-            raise ConfigError(f"{other.path} has another lock than {locked.path}.", advice)
+        for folder in {folder.lock_sha256(): folder for folder in folders if folder.lock_file.is_file()}.values():
+            if other.lock_sha256() not in (None, folder.lock_sha256()):
+                mine, theirs = folder.read_lock().settled, other.read_lock().settled
+                if any(mine[cell] != theirs[cell] for cell in mine.keys() & theirs.keys()) or mine.keys().isdisjoint(
+                    theirs
+                ):
+                    raise ConfigError(f"{other.path} has another lock than {folder.path}.", advice)
+
+    def _take_lock(self, other: "RunFolder") -> None:
+        """A host may have locked a cell whose index was down for the first one."""
+        mine, theirs = self.read_lock(), other.read_lock()
+        if theirs.settled.keys() - mine.settled.keys():
+            self.extend_lock(mine.changed(cells=mine.cells | theirs.settled, recipes=mine.recipes | theirs.recipes))
 
     def _take_cell(self, other: "RunFolder", record: CellRecord) -> None:
         mine = self.read_record(record.id)
         if mine and _advance(mine) >= _advance(record):
             return
         remove_tree(self.cell_folder(record.id))
-        for path in other.cell_folder(record.id).iterdir():
-            if path.is_file() and not path.is_symlink() and path.name != RECORD:
-                copy_atomically(path, self.cell_folder(record.id) / path.name)
-        copy_atomically(other.record_file(record.id), self.record_file(record.id))
+        theirs = other.cell_folder(record.id)
+        # The record comes last, so that it never tells of a file that is not there yet.
+        for name in sorted(plain_files_in(theirs), key=lambda name: name == RECORD):
+            copy_atomically(theirs / name, self.cell_folder(record.id) / name)
+        self._move_to_lock(record, other.lock_sha256())
 
 
 def is_same_plan(one: Plan, other: Plan) -> bool:

@@ -6,9 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from email.parser import HeaderParser
 from pathlib import Path
-from typing import IO
 
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -26,22 +24,36 @@ class Metadata:
     extras: tuple[str, ...] = ()
 
 
-def metadata_bytes(wheel: Path | IO[bytes], filename: str) -> bytes:
+def metadata_in(archive: zipfile.ZipFile) -> bytes:
+    """The METADATA file of an open wheel. Raises ValueError unless there is exactly one."""
+    (member,) = (m for m in archive.infolist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", m.filename))
+    if member.file_size > MAX_METADATA_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_METADATA_BYTES // 1_000_000} MB")
+    return archive.read(member)
+
+
+def metadata_bytes(wheel: Path, filename: str) -> bytes:
+    """A wheel's METADATA file."""
     with _reading(filename), zipfile.ZipFile(wheel) as archive:
-        (member,) = (m for m in archive.infolist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", m.filename))
-        if member.file_size > MAX_METADATA_BYTES:
-            raise ValueError(f"it is larger than the limit of {MAX_METADATA_BYTES // 1_000_000} MB")
-        return archive.read(member)
+        return metadata_in(archive)
 
 
-def read_metadata(wheel: Path | IO[bytes], filename: str) -> Metadata:
-    headers = HeaderParser().parsestr(metadata_bytes(wheel, filename).decode(errors="replace"))
+def read_metadata(wheel: Path, filename: str) -> Metadata:
+    """What a wheel says about itself."""
+    return parse_metadata(metadata_bytes(wheel, filename), filename)
+
+
+def parse_metadata(data: bytes, filename: str) -> Metadata:
+    """The facts in a METADATA file."""
+    from packaging.metadata import parse_email
+
+    fields = parse_email(data.decode(errors="replace"))[0]
     with _reading(filename):
         return Metadata(
-            canonicalize_name(str(headers["Name"] or ""), validate=True),
-            str(Version(str(headers["Version"]))),
-            tuple(" ".join(str(line).split()) for line in headers.get_all("Requires-Dist", [])),
-            tuple(map(str, headers.get_all("Provides-Extra", []))),
+            canonicalize_name(fields.get("name", ""), validate=True),
+            str(Version(fields.get("version", ""))),
+            tuple(" ".join(line.split()) for line in fields.get("requires_dist", ())),
+            tuple(fields.get("provides_extra", ())),
         )
 
 

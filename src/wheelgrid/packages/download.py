@@ -1,16 +1,22 @@
 """Pinning the framework's wheel to its bytes, and learning what it depends on."""
 
-import io
+import zipfile
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
 
 from wheelgrid.base.errors import CellError, InfrastructureError
-from wheelgrid.machine.cache.downloads import GoneError, fetch, fetch_current
+from wheelgrid.machine.cache.downloads import ReplacedError, fetch, fetch_current
 from wheelgrid.machine.host import Machine
-from wheelgrid.machine.network import local_path
+from wheelgrid.machine.network import Network, local_path
 from wheelgrid.model.records import Pin
-from wheelgrid.model.wheelfile import Metadata, read_metadata
+from wheelgrid.model.wheelfile import MAX_METADATA_BYTES, Metadata, metadata_in, parse_metadata, read_metadata
 from wheelgrid.packages.index import list_wheels
+
+if TYPE_CHECKING:
+    from requests import Response
 
 
 def download(machine: Machine, pin: Pin) -> tuple[Pin, Path]:
@@ -20,15 +26,15 @@ def download(machine: Machine, pin: Pin) -> tuple[Pin, Path]:
     path, sha256 = fetch_current(machine, pin.url, pin.filename)
     version = read_metadata(path, pin.filename).version
     if pin.version and version != pin.version:
-        raise GoneError(f"{pin.url} now holds {version}, not the locked {pin.version}.", "Start a new run.")
+        raise ReplacedError(f"{pin.url} now holds {version}, not the locked {pin.version}.", "Start a new run.")
     return pin.changed(sha256=sha256), path
 
 
 def download_dependency(machine: Machine, pin: Pin) -> Path:
-    """A lock may come from a machine with another mirror; the digest makes any copy the same file."""
+    """The wheel's file, from its URL or else from this machine's mirror: the digest makes any copy the same."""
     try:
         return download(machine, pin)[1]
-    except (GoneError, InfrastructureError):
+    except (ReplacedError, InfrastructureError):
         for link in list_wheels(machine.network, machine.network.default_index, pin.name):
             if pin.sha256 and link.pin.sha256 == pin.sha256 and link.pin.url != pin.url:
                 return download(machine, link.pin)[1]
@@ -36,8 +42,12 @@ def download_dependency(machine: Machine, pin: Pin) -> Path:
 
 
 def inspect(machine: Machine, pin: Pin, *, needed: bool) -> tuple[Pin, Metadata]:
-    """A wheel that no selected cell needs may be gigabytes, so only its metadata is read if that can be done."""
-    metadata = None if needed else _peek(machine, pin)
+    """The pin with its version filled in, and the wheel's metadata.
+
+    A wheel may be gigabytes, so it is downloaded only where the server offers no other way, or for the digest of a
+    `needed` one that the index gives none for.
+    """
+    metadata = None if needed and not pin.sha256 else _peek(machine, pin)
     if metadata is None:
         pin, path = download(machine, pin)
         metadata = read_metadata(path, pin.filename)
@@ -51,52 +61,47 @@ def inspect(machine: Machine, pin: Pin, *, needed: bool) -> tuple[Pin, Metadata]
 
 
 def _peek(machine: Machine, pin: Pin) -> Metadata | None:
-    if pin.sha256 and isinstance(known := machine.cache.recall(f"metadata-{pin.sha256}"), dict):
-        return Metadata(known["name"], known["version"], tuple(known["requires"]), tuple(known["extras"]))
     if local_path(pin.url):
         return None
-    try:
-        metadata = read_metadata(io.BufferedReader(_RemoteFile(machine, pin.url), 1 << 18), pin.filename)
-    except (_NoRangesError, OSError):
-        return None
-    if pin.sha256:
+    if pin.sha256 and isinstance(known := machine.cache.recall(f"metadata-{pin.sha256}"), dict):
+        return Metadata(known["name"], known["version"], tuple(known["requires"]), tuple(known["extras"]))
+    metadata = _from_metadata_file(machine.network, pin) or _from_ranges(machine.network, pin)
+    if metadata and pin.sha256:
         machine.cache.remember(f"metadata-{pin.sha256}", asdict(metadata))
     return metadata
 
 
-class _NoRangesError(Exception):
-    pass
+def _from_metadata_file(network: Network, pin: Pin) -> Metadata | None:
+    """PEP 658's file. Beside a wheel that may change under its URL, it could be an earlier one's."""
+    from urllib3.exceptions import HTTPError
+
+    with suppress(CellError, InfrastructureError, HTTPError, OSError):
+        if pin.sha256 and (response := network.get(f"{pin.url}.metadata")):
+            with response:
+                return parse_metadata(response.raw.read(MAX_METADATA_BYTES, decode_content=True), pin.filename)
+    return None
 
 
-class _RemoteFile(io.RawIOBase):
-    def __init__(self, machine: Machine, url: str) -> None:
-        self._network, self._url, self._position = machine.network, url, 0
-        self._size = self._read(0, 1)[1]
+def _from_ranges(network: Network, pin: Pin) -> Metadata | None:
+    from remotezip import RemoteZip, RemoteZipError
+    from urllib3.exceptions import HTTPError
 
-    def readable(self) -> bool:
-        return True
+    def get(url: str, headers: dict[str, str], stream: bool = True) -> "Response":
+        response = network.get(url, {**headers, "Accept-Encoding": "identity"})
+        if response is None or response.status_code != 206:
+            raise RemoteZipError
+        return response
 
-    def seekable(self) -> bool:
-        return True
+    def head(url: str, headers: dict[str, str]) -> "Response":
+        """From a one-byte range, since a signed URL may allow only GET."""
+        with get(url, {"Range": "bytes=0-0"}) as response:
+            response.headers["Content-Length"] = response.headers.get("Content-Range", "").rpartition("/")[2]
+            return response
 
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
-        return self._position
-
-    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        count = min(len(buffer), self._size - self._position)
-        data = self._read(self._position, count)[0] if count > 0 else b""
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-    def _read(self, start: int, count: int) -> tuple[bytes, int]:
-        headers = {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
-        response = self._network.get(self._url, headers)
-        if response is None:
-            raise _NoRangesError
-        with response:
-            size = response.headers.get("Content-Range", "").rpartition("/")[2]
-            if response.status_code != 206 or not size.isdigit():
-                raise _NoRangesError
-            return response.content[:count], int(size)
+    session = SimpleNamespace(get=get, head=head)
+    with (
+        suppress(RemoteZipError, zipfile.BadZipFile, HTTPError, OSError, ValueError),
+        RemoteZip(pin.url, session=session, support_suffix_range=False) as archive,
+    ):
+        return parse_metadata(metadata_in(archive), pin.filename)
+    return None

@@ -1,6 +1,7 @@
 """Listing a project's wheels on a simple index (HTML or JSON), a flat page of links, or a folder."""
 
 import json
+import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -18,6 +19,15 @@ from wheelgrid.model.records import Pin
 
 _ACCEPT = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.5, text/html;q=0.1"
 _OLD_MANYLINUX_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
+
+# A title that indexes use, a link to an sdist, or a link that is named as the folder that it leads to.
+_MARK_OF_AN_INDEX = re.compile(
+    r"""(?i)links for |simple index|index of /|repository-version|\.tar\.gz[#"']|["'/]([\w.-]{1,200})/?["']>\1/?<"""
+)
+
+
+class _NotAnIndexError(InfrastructureError):
+    """The server answered 200, but with something like a maintenance page."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +74,7 @@ def link_to(
     requires_python: str | None = None,
     yanked: bool = False,
 ) -> Link | None:
-    """None where the address is not that of a wheel."""
+    """The wheel that a URL names, or None where it names something else."""
     filename = filename_in(url)
     try:
         name, version, build, tags = parse_wheel_filename(filename)
@@ -82,17 +92,25 @@ def link_to(
 
 
 def list_wheels(network: Network, index: str, project: str) -> list[Link]:
-    """Only this index is asked. An empty list means that it lacks the project."""
+    """The project's wheels on this index, and no other. An empty list means that it lacks the project."""
     name = canonicalize_name(project)
     pages = [index] if urlsplit(index).path.endswith((".html", ".htm")) else [f"{index.rstrip('/')}/{name}/", index]
+    # A flat page of the default index would be its list of every project.
+    pages = pages[:1] if index == network.default_index else pages
+    strange = None
     for page in pages:
-        # A flat page of the default index would be its list of every project.
-        if page == index == network.default_index and len(pages) > 1:
-            break
         folder = local_path(page)
-        links = _read_folder(folder) if folder else _read_page(network, page, name, last=page == pages[-1])
-        if found := [link for link in links if link and link.pin.name == name]:
+        try:
+            links = _read_folder(folder) if folder else _read_page(network, page, name, last=page == pages[-1])
+        except _NotAnIndexError as error:
+            strange = error
+            continue
+        if found := [link for link in links or () if link and link.pin.name == name]:
             return found
+        # Some servers answer 200 for a project that they lack; a sound root page tells that from an outage.
+        strange = strange if links is None else None
+    if strange:
+        raise strange
     return []
 
 
@@ -104,23 +122,33 @@ def _read_folder(path: Path) -> list[Link | None]:
     return [link_to(wheel.as_uri(), uploaded=datetime.fromtimestamp(wheel.stat().st_mtime, UTC)) for wheel in wheels]
 
 
-def _read_page(network: Network, url: str, project: str, *, last: bool) -> list[Link | None]:
+def _read_page(network: Network, url: str, project: str, *, last: bool) -> list[Link | None] | None:
+    """None where there is no such page."""
     try:
         response = network.get(url, {"Accept": _ACCEPT, "Cache-Control": "max-age=0"})
     except CellError:
         # Buckets answer 403 for a page that does not exist.
         if last:
             raise
-        return []
+        return None
     if response is None:
-        return []
+        return None
     try:
         with response:
-            return _parse(response.content, response.url, project, "json" in response.headers.get("Content-Type", ""))
+            is_json = "json" in response.headers.get("Content-Type", "")
+            links = _parse(response.content, response.url, project, is_json)
     except Exception as error:
         raise InfrastructureError(
-            f"{url} did not send a whole index page ({type(error).__name__}).", "Check the address, or try again."
+            f"{url} did not send a whole index page ({type(error).__name__}).", "Check the URL, or retry later."
         ) from error
+    text = response.content.decode(errors="replace")
+    if not (is_json or any(links) or _MARK_OF_AN_INDEX.search(text)) and (
+        words := re.sub(r"<[^<>]*>", " ", text).split()
+    ):
+        raise _NotAnIndexError(
+            f"{url} sent a page that is no package index: {' '.join(words)[:80]!r}.", "Check the URL, or retry later."
+        )
+    return links
 
 
 def _parse(content: bytes, url: str, project: str, is_json: bool = False) -> list[Link | None]:

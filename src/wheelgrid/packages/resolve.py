@@ -1,25 +1,30 @@
 """Resolving dependencies with uv, for a Python and platform that this machine need not have."""
 
-import subprocess
+import re
 import sys
 import tomllib
 import zipfile
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from html import escape
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import uv
+from packaging.utils import canonicalize_name
 
 from wheelgrid.base.errors import CellError, InfrastructureError
+from wheelgrid.base.files import write_atomically
 from wheelgrid.causes import explain_text
 from wheelgrid.machine.host import Machine
-from wheelgrid.machine.network import local_path
+from wheelgrid.machine.network import Network, as_url, local_path
+from wheelgrid.model.config.settings import CellSettings
 from wheelgrid.model.frameworks import framework_named
 from wheelgrid.model.records import Pin
 from wheelgrid.model.wheelfile import Metadata
 from wheelgrid.packages.download import download
-from wheelgrid.packages.index import Target, link_to
+from wheelgrid.packages.index import Link, Target, link_to, list_wheels
 
 # uv has a name for each of these glibc versions only.
 _UV_GLIBC_MINORS = (17, 28, *range(31, 41))
@@ -32,6 +37,22 @@ class Needs:
     framework: Metadata | None = None
     indexes: tuple[str, ...] = ()
     constraints: tuple[Pin, ...] = ()
+    # Where the framework came from, and so where its own dependencies are looked for first.
+    framework_index: str | None = None
+
+    @classmethod
+    def of(
+        cls, settings: CellSettings, checkout: Path, glibc: str, requirements: Iterable[str], framework: Metadata | None
+    ) -> Self:
+        """The requirements, for a cell's platform and indexes."""
+        own = settings.framework.index
+        return cls(
+            Target(settings.python, settings.arch, glibc),
+            tuple(sorted(set(requirements))),
+            framework,
+            tuple(as_url(index, checkout) for index in settings.package.indexes),
+            framework_index=own and as_url(own, checkout),
+        )
 
 
 def resolve(machine: Machine, needs: Needs) -> tuple[Pin, ...]:
@@ -47,7 +68,7 @@ def resolve(machine: Machine, needs: Needs) -> tuple[Pin, ...]:
         (scratch / "requirements.in").write_text("\n".join(lines))
         (scratch / "excludes.in").write_text("\n".join(rivals))
         (scratch / "constraints.in").write_text("\n".join(f"{p.name}=={p.version}" for p in needs.constraints))
-        packages = tomllib.loads(_run_uv(machine, needs, scratch)).get("packages", [])
+        packages = tomllib.loads(_solve(machine, needs, scratch)).get("packages", [])
         skipped = needs.framework and needs.framework.name
         return tuple(_pin(machine, p, needs.target, scratch) for p in packages if p["name"] != skipped)
 
@@ -73,32 +94,78 @@ def _write_stand_in(framework: Metadata, folder: Path) -> Path:
     return path
 
 
-def _run_uv(machine: Machine, needs: Needs, scratch: Path) -> str:
-    target, network = needs.target, machine.network
+def _solve(machine: Machine, needs: Needs, scratch: Path) -> str:
+    """uv's answer. A name comes from the first index that has it; only if that fails do the later ones count."""
+    network = machine.network
+    indexes = [*needs.indexes, *_offer_own_dependencies(machine, needs, scratch / "own"), network.default_index]
+    try:
+        return _run_uv(machine, needs.target, scratch, indexes, "first-index")
+    except CellError:
+        indexes += filter(None, [needs.framework_index])
+        if not needs.indexes and not needs.framework_index:
+            _check_not_in_maintenance(network, indexes)
+            raise
+    _check_not_in_maintenance(network, indexes)
+    return _run_uv(machine, needs.target, scratch, indexes, "unsafe-first-match")
+
+
+def _check_not_in_maintenance(network: Network, indexes: Iterable[str]) -> None:
+    """uv takes a maintenance page for a project with no files. `list_wheels` raises on one."""
+    for index in indexes:
+        with suppress(CellError):
+            list_wheels(network, index, "pytest")
+
+
+def _offer_own_dependencies(machine: Machine, needs: Needs, folder: Path) -> list[str]:
+    """A local index of what the framework's index has of its requirements, so that it supplies nothing else."""
+    if not needs.framework or not (index := needs.framework_index):
+        return []
+    network = machine.network
+
+    def offer(name: str) -> None:
+        links: list[Link] = []
+        # A bucket answers 403 for a project that it lacks.
+        with suppress(CellError):
+            links = list_wheels(network, index, name)
+        if anchors := [_anchor(link, network) for link in links if not link.yanked]:
+            write_atomically(folder / name / "index.html", "".join(anchors))
+
+    names = {name[0] for text in needs.framework.requires if (name := re.match(r"[A-Za-z0-9][\w.-]*", text))}
+    machine.in_parallel(offer, sorted(map(canonicalize_name, names)))
+    return [folder.as_uri()] if folder.exists() else []
+
+
+def _anchor(link: Link, network: Network) -> str:
+    pin = link.pin
+    href = network.with_credentials(pin.url) + (f"#sha256={pin.sha256}" if pin.sha256 else "")
+    return f'<a href="{escape(href)}" data-requires-python="{escape(link.requires_python or "")}">{pin.filename}</a>'
+
+
+def _run_uv(machine: Machine, target: Target, scratch: Path, urls: Sequence[str], strategy: str) -> str:
+    network = machine.network
     minor = max((m for m in _UV_GLIBC_MINORS if m <= int(target.glibc.split(".")[1])), default=17)
-    folders, indexes = _sort_indexes(needs.indexes)
+    folders = [url for url in urls if _is_flat(url) and url != network.default_index]
+    *first, last = (network.with_credentials(url) for url in dict.fromkeys(urls) if url not in folders)
     command = [
         *(uv.find_uv_bin(), "pip", "compile", "requirements.in", "--format=pylock.toml", "--quiet"),
         *("--constraints=constraints.in", "--excludes=excludes.in", "--only-binary=:all:", "--no-config"),
         *(f"--python={sys.executable}", f"--python-version={target.python}", "--no-python-downloads"),
-        f"--python-platform={target.arch}-manylinux_2_{minor}",
+        *(f"--python-platform={target.arch}-manylinux_2_{minor}", f"--index-strategy={strategy}"),
         *(f"--find-links={folder}" for folder in folders),
     ]
-    # Addresses go by variable, since a password on a command line shows in ps.
+    # URLs go by variable, since a password on a command line shows in ps.
     variables = {
         **{name: machine.environ[name] for name in ("HOME", "NETRC", "SSL_CERT_DIR") if name in machine.environ},
         **network.proxies,
-        "UV_CACHE_DIR": str(machine.cache.folder("uv")),
+        "UV_CACHE_DIR": str(machine.cache.use(machine.cache.folder("uv"))),
         "UV_SYSTEM_CERTS": "1",
         "UV_HTTP_TIMEOUT": "180",
-        "UV_INDEX": " ".join(map(network.with_credentials, indexes)),
-        "UV_DEFAULT_INDEX": network.with_credentials(network.mirror or ""),
+        "UV_INDEX": " ".join(first),
+        "UV_DEFAULT_INDEX": last,
         "SSL_CERT_FILE": network.ca_bundle or "",
         "NO_COLOR": "1",
     }
-    env = {name: value for name, value in variables.items() if value}
-    result = subprocess.run(command, cwd=scratch, env=env, capture_output=True, text=True, errors="replace")
-    machine.check_stop()
+    result = machine.waiter.run(command, cwd=scratch, env={name: value for name, value in variables.items() if value})
     if result.returncode:
         cause = explain_text(machine.redact(result.stderr), result.returncode)
         if cause.offline:
@@ -108,10 +175,9 @@ def _run_uv(machine: Machine, needs: Needs, scratch: Path) -> str:
     return result.stdout
 
 
-def _sort_indexes(addresses: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Flat lists of wheels, and real indexes: uv takes them by different options."""
-    flat = [a for a in addresses if a.endswith(".html") or ((path := local_path(a)) and any(path.glob("*.whl")))]
-    return flat, [address for address in addresses if address not in flat]
+def _is_flat(url: str) -> bool:
+    """Whether it is a list of wheels, which uv takes by another option than an index."""
+    return url.endswith(".html") or bool((path := local_path(url)) and any(path.glob("*.whl")))
 
 
 def _pin(machine: Machine, package: dict[str, Any], target: Target, scratch: Path) -> Pin:

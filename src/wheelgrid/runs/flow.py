@@ -30,7 +30,7 @@ from wheelgrid.runs.schedule.local import LocalExecutor
 from wheelgrid.runs.schedule.scheduler import schedule
 from wheelgrid.runs.schedule.tasks import Executor, Task
 from wheelgrid.steps.lock.offers import ANY_GLIBC
-from wheelgrid.steps.lock.step import make_lock
+from wheelgrid.steps.lock.step import complete_lock, make_lock
 
 _EXIT_CODES = {"failed": 1, "pending": 1, "error": 3}
 
@@ -52,7 +52,7 @@ def lock_run(planned: Planned, runtime: Runtime, needed: Collection[str]) -> Loc
     """The folder's lock. The first process to come writes it."""
     folder, machine = planned.folder, planned.machine
     given = find_last_good(planned) if planned.request.lock == Path(LAST_GOOD) else planned.request.lock
-    with folder.exclusive("lock"):
+    with machine.waiter.lock(folder.lock_path("lock"), "another process to write the lock"):
         earlier = Lock.read(given) if given else None
         if folder.lock_file.is_file():
             lock = folder.read_lock()
@@ -61,6 +61,9 @@ def lock_run(planned: Planned, runtime: Runtime, needed: Collection[str]) -> Loc
             ]
             if planned.request.lock != Path(LAST_GOOD) and frameworks[0] != frameworks[-1]:
                 raise ConfigError(f"{folder.path} already has another lock than {given}.", "Use a new --run-dir.")
+            if missing := set(needed) - lock.settled.keys():
+                lock = complete_lock(lock, planned.plan, missing, planned.checkout, machine, runtime)
+                folder.extend_lock(lock)
             return lock
         lock = make_lock(planned.plan, needed, planned.checkout, machine, runtime, earlier)
         if given and lock == earlier:
@@ -93,7 +96,24 @@ def build(planned: Planned, *, then_test: bool, options: Options | None = None) 
 def test(planned: Planned) -> Outcome:
     if not planned.folder.lock_file.is_file():
         raise ConfigError(f"Nothing has been built in {planned.folder.path}.", "Run `wheelgrid build` first.")
+    _check_commit(planned)
     return _execute(planned, lambda cell, record: Task("test", cell) if record and record.built else None, True)
+
+
+def _check_commit(planned: Planned) -> None:
+    """The tests are those of the commit that was built, whatever the checkout holds by now."""
+    built, now = planned.plan.source, snapshot_for(planned.request, planned.checkout, planned.folder).source
+    if built.commit != now.commit and (planned.event.ci_name or planned.event.kind != "local"):
+        raise ConfigError(
+            f"{planned.folder.path} holds a build of {built.commit[:12]}, but the checkout is at {now.commit[:12]}.",
+            "Build this commit first, or check out that one.",
+        )
+    if not is_same_source(built, now):
+        newer = f"at {now.commit[:12]}" if built.commit != now.commit else "edited since"
+        text = (
+            f"Testing {built.commit[:12]} as it was built, though the checkout is {newer}; `wheelgrid run` tests that."
+        )
+        planned.request.emit(Notice(text, warning=True))
 
 
 def test_wheels(planned: Planned, wheel_for: Callable[[Cell], Path], options: Options | None = None) -> Outcome:

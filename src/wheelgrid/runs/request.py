@@ -16,6 +16,7 @@ from wheelgrid.machine.cache.store import Cache, cache_root
 from wheelgrid.machine.host import Machine
 from wheelgrid.machine.network import Network
 from wheelgrid.machine.progress import Emit, Notice
+from wheelgrid.machine.waiting import Waiter
 from wheelgrid.model.config.matrix import Matrix, find_matrix_file, read_matrix
 from wheelgrid.model.config.runner import Runner, read_runner
 from wheelgrid.model.event import Event, EventKind, detect_event
@@ -58,10 +59,13 @@ class Request:
         runner = read_runner(self.path(self.runner, "WHEELGRID_RUNNER"))
         return runner.changed(jobs=self.jobs or runner.jobs, emulate=self.emulate or runner.emulate)
 
-    def machine(self, event: EventKind, addresses: Iterable[str] = ()) -> Machine:
+    def machine(self, event: EventKind, urls: Iterable[str] = ()) -> Machine:
         runner = self.read_runner()
-        cache = Cache.for_event(cache_root(self.environ), event)
-        return Machine(self.environ, runner, cache, Network.of(runner, self.environ, addresses), self.emit, self.stop)
+        waiter = Waiter(self.stop, self.emit, runner.wait_limit)
+        cache = Cache.for_event(cache_root(self.environ), event, waiter)
+        return Machine(
+            self.environ, runner, cache, Network.of(runner, self.environ, urls, waiter), self.emit, self.stop
+        )
 
     def named_folder(self) -> RunFolder | None:
         path = self.path(self.run_dir, "WHEELGRID_RUN")
@@ -81,6 +85,9 @@ class Planned:
     # What this process runs under, which for a later step may not be what the plan says.
     event: Event
     machine: Machine
+
+    def __post_init__(self) -> None:
+        self.folder.hold()
 
     @property
     def cells(self) -> list[Cell]:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from wheelgrid.base.errors import CellError
+from wheelgrid.base.errors import CellError, InfrastructureError
 from wheelgrid.base.files import sha256_of_file, sha256_of_value
 from wheelgrid.base.globs import matching
 from wheelgrid.model.records import Source
@@ -16,6 +16,8 @@ from wheelgrid.source.refs import restore_refs
 
 # The user's own git settings, such as autocrlf, must not change the bytes.
 _PRISTINE = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+# git does not pass its own -c options on, and the checkout may be another user's.
+_UPLOAD_PACK = "--upload-pack=git -c 'safe.directory=*' upload-pack"
 _UPDATE_SUBMODULES = "Run: git submodule update --init --recursive"
 
 
@@ -32,13 +34,13 @@ def copy_source(checkout: Path, source: Source, patch: Path, target: Path) -> No
     for path, commit in sorted(source.submodules.items()):
         _check_within(target, path)
         if not (checkout / path / ".git").exists():
-            raise CellError(f"The submodule {path} is not checked out here.", _UPDATE_SUBMODULES)
+            raise InfrastructureError(f"The submodule {path} is not checked out here.", _UPDATE_SUBMODULES)
         _clone(checkout / path, commit, target / path)
     for repository in _by_repository(source, source.submodules):
         Git(target / repository).answer("submodule", "init")
     if source.patch_sha256:
         if not patch.is_file() or sha256_of_file(patch) != source.patch_sha256:
-            raise CellError(
+            raise InfrastructureError(
                 f"The run had uncommitted changes, and {patch} is missing or altered.", "Fetch the whole run folder."
             )
         git.run("apply", "--whitespace=nowarn", str(patch), env=_PRISTINE)
@@ -64,18 +66,18 @@ def _by_repository(source: Source, paths: Iterable[str]) -> dict[str, list[str]]
 
 def _clone(origin: Path, commit: str, target: Path) -> Git:
     if not Git(origin).commit_of(commit):
-        raise CellError(
+        raise InfrastructureError(
             f"{origin} lacks the commit {commit}.", f"Run: git -C {shlex.quote(str(origin))} fetch origin {commit}"
         )
     target.mkdir(parents=True, exist_ok=True)
     git = Git(target)
     # Hard links would let a build's chmod reach the user's files. No setting, and so no token, is copied.
-    options = ("--quiet", "--mirror", "--no-hardlinks", "--dissociate", "--template=", "--origin=origin")
+    options = ("--quiet", "--mirror", "--no-hardlinks", "--dissociate", "--template=", "--origin=origin", _UPLOAD_PACK)
     git.run("clone", *options, "--", str(origin), ".git")
     git.run("config", "--file", ".git/config", "core.bare", "false")
     git.run("config", "--remove-section", "remote.origin")
     if not git.commit_of(commit):
-        git.run("fetch", "--quiet", "--update-shallow", str(origin), commit)
+        git.run("fetch", "--quiet", "--update-shallow", _UPLOAD_PACK, str(origin), commit)
     git.run("update-ref", "--no-deref", "HEAD", commit)
     git.run("reset", "--quiet", "--hard", env=_PRISTINE)
     return git

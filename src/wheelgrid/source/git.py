@@ -1,6 +1,8 @@
 """Running git."""
 
+import logging
 import os
+import shlex
 import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ from wheelgrid.base.errors import CellError, ConfigError, InfrastructureError
 # Only these reach git: a GIT_DIR or GIT_INDEX_FILE left by a hook would point it at the wrong repository.
 _INHERITED = ("PATH", "HOME", "XDG_CONFIG_HOME", "TMPDIR", "SUDO_UID", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_NOSYSTEM")
 _OPTIONS = ("safe.directory=*", "core.fsmonitor=false", "core.hooksPath=/dev/null", "gc.auto=0")
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class Git:
     def _spawn(
         self, arguments: tuple[str, ...], env: Mapping[str, str], stdin: bytes
     ) -> subprocess.CompletedProcess[bytes]:
+        _log.debug("run git -C %s %s", self.root, shlex.join(arguments))
         inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         options = [word for option in _OPTIONS for word in ("-c", option)]
         try:

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from wheelgrid.base.errors import CellError
+from wheelgrid.base.errors import InfrastructureError
 from wheelgrid.base.files import sha256_of_file
 from wheelgrid.source.git import Git
 
@@ -37,7 +37,7 @@ def fill_in(origin: Git, copy: Git, paths: Iterable[str]) -> None:
         content = next((file for file in candidates if file.is_file() and sha256_of_file(file) == digest), None)
         if not content:
             fetch = shlex.join(["git", "-C", str(origin.root), "lfs", "fetch", "origin", copy.commit_of("HEAD") or ""])
-            raise CellError(f"{origin.root} lacks the Git LFS content of {path}.", f"Run: {fetch}")
+            raise InfrastructureError(f"{origin.root} lacks the Git LFS content of {path}.", f"Run: {fetch}")
         shutil.copyfile(content, copy.root / path)
         # So that the copy's git data is enough to make another copy, as a Ray node does.
         link = copy.root / ".git" / stored

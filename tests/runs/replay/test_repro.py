@@ -44,7 +44,7 @@ def test_a_failure_replays_from_a_fresh_clone_after_the_world_moved_on(project, 
     # Gone from the index and never in this cache: named, and the newer nightly is not taken instead.
     content = nightly.read_bytes()
     nightly.unlink()
-    gone = clone.wheelgrid("repro", record, code=1)
+    gone = clone.wheelgrid("repro", record, code=3)
     assert f"{nightly.name} is not at" in gone.cause()
     assert (gone.record()["step"], "outcome differs" in gone.text) == ("lock", True)
 
@@ -82,7 +82,7 @@ def test_uncommitted_changes_worktree_and_test_ids(project):
 
     for patch in first.folder.rglob("source.patch"):
         patch.write_text("altered")
-    assert "source.patch is missing or altered" in project.wheelgrid("repro", record, code=1).cause()
+    assert "source.patch is missing or altered" in project.wheelgrid("repro", record, code=3).cause()
 
 
 def test_other_bytes_are_named_by_member_and_section(project):
@@ -145,7 +145,7 @@ def test_damaged_records_and_missing_commits_are_named(project, index, tmp_path)
     commit = project.configure(build={"command": "false"}).commit()
     first = project.wheelgrid("run", code=1)
     path, record = first.record_file(), first.record()
-    assert f"lacks the commit {commit}" in stranger.wheelgrid("repro", path, code=1).cause()
+    assert f"lacks the commit {commit}" in stranger.wheelgrid("repro", path, code=3).cause()
     assert "already holds a run" in project.wheelgrid("repro", path, folder=first.folder, code=2).err
     assert "Cannot read" in project.wheelgrid("repro", tmp_path / "nowhere.json", code=2).err
     assert "--json" in project.wheelgrid("repro", path, "--shell", "--json", code=2).err

@@ -1,7 +1,7 @@
 """Making a default image from its recipe."""
 
+import re
 import shutil
-import subprocess
 import tarfile
 from pathlib import Path
 from typing import Any
@@ -18,13 +18,13 @@ from wheelgrid.model.records import Recipe
 def default_image(client: Any, machine: Machine, recipe: Recipe) -> str:
     """The image's id. It is made only if the engine lacks it."""
     tag = f"wheelgrid:{recipe.arch}-{reference_to(recipe).removeprefix(DEFAULT_PREFIX)[:32]}"
-    with engine_errors("make the default image"):
+    with engine_errors("build the image"):
         if found := find_image(client, tag):
             return str(found["Id"])
         # One at a time, so that the next one finds the layers that they share.
         with machine.cache.lock(f"image-{recipe.arch}"):
             if not find_image(client, tag):
-                machine.emit(Notice(f"Making the default image {tag} from its pins; this happens once."))
+                machine.emit(Notice(f"Building the image {tag}; this happens once."))
                 _build(client, machine, recipe, tag)
         return str(client.api.inspect_image(tag)["Id"])
 
@@ -49,6 +49,8 @@ def _build(client: Any, machine: Machine, recipe: Recipe, tag: str) -> None:
                 custom_context=True,
                 tag=tag,
                 buildargs={"BASE": base, **machine.network.proxies},
+                # An imported base may be labelled with the host's platform, whatever it holds.
+                platform=PLATFORMS[recipe.arch] if "@sha256:" in recipe.base else None,
                 network_mode="host",
                 forcerm=True,
                 rm=True,
@@ -71,17 +73,21 @@ def _follow(machine: Machine, lines: Any) -> None:
     for line in lines:
         machine.check_stop()
         said = (said + line.get("stream", ""))[-20_000:]
+        if step := re.match(r"Step [0-9]+/[0-9]+ : (RUN|COPY) .{0,50}", line.get("stream", "")):
+            machine.emit(Notice(f"Building the image: {step[0]}"))
         if "error" in line:
-            errors = [text[text.index("E: ") :] for text in said.splitlines() if "E: " in text]
-            problem = f"The default image could not be made: {(errors or [line['error']])[0].strip()[:300]}"
-            if "Failed to fetch" not in said and ("was not found" in problem or "Unable to locate" in problem):
-                raise CellError(problem, "Check build.system-packages; no other version is taken in its place.")
-            raise InfrastructureError(problem, "Check that containers on the host's network reach Debian's mirror.")
+            errors = re.findall(r"(?:E: |Error: |No package ).*", said)
+            problem = f"The image could not be built: {(errors or [line['error']])[0].strip()[:300]}"
+            if "Failed to fetch" not in said and re.search("Unable to (locate|find)|No package|was not found", problem):
+                # A version that was pinned has left the mirror; a name that no package has is the matrix's mistake.
+                kind = InfrastructureError if "was not found" in problem else CellError
+                raise kind(problem, "Check build.system-packages; no other version is taken in its place.")
+            raise InfrastructureError(problem, "Check that containers on the host's network reach the package mirror.")
 
 
 def _base_image(client: Any, machine: Machine, recipe: Recipe) -> str:
     """Every Debian package is pinned, so either way of getting the base ends with the same ones."""
-    base = machine.runner.base_image or recipe.base
+    base = (recipe.toolchains and machine.runner.base_image) or recipe.base
     own_tag = own_base_tag(recipe.arch)
     if base == DEFAULT_BASE and find_image(client, own_tag):
         return own_tag
@@ -90,7 +96,7 @@ def _base_image(client: Any, machine: Machine, recipe: Recipe) -> str:
     if local and (local["Architecture"] == architecture or base != DEFAULT_BASE):
         return str(local["Id"])
     try:
-        if machine.runner.base_image == "":
+        if base == DEFAULT_BASE and machine.runner.base_image == "":
             raise InfrastructureError("The runner file asks for a base made of Debian's packages.")
         pull(client, machine, base, recipe.arch)
         return str(client.api.inspect_image(base)["Id"])
@@ -107,16 +113,13 @@ def _bootstrap(client: Any, machine: Machine, architecture: str, tag: str, reaso
         raise InfrastructureError(reason, "Install mmdebstrap, which makes the base from Debian's packages.")
     machine.emit(Notice("Making the base image from Debian's packages."))
     with machine.cache.scratch() as scratch, (scratch / "base.tar").open("w+b") as file:
-        result = subprocess.run(
+        result = machine.waiter.run(
             ["mmdebstrap", "--variant=apt", f"--architectures={architecture}", DEBIAN_SUITE, "-"],
             env={"PATH": machine.search_path, **machine.network.proxies},
-            stdin=subprocess.DEVNULL,
             stdout=file,
-            stderr=subprocess.PIPE,
         )
-        machine.check_stop()
         if result.returncode:
-            lines = result.stderr.decode(errors="replace").splitlines()
+            lines = result.stderr.splitlines()
             first = next((line for line in lines if line.startswith("E:")), "it gave no reason")
             raise InfrastructureError(f"mmdebstrap failed: {first}", "Name a Debian image as the runner's base-image.")
         repository, _, version = tag.partition(":")

@@ -11,6 +11,16 @@ DEFAULT_BASE = "debian:bookworm-slim"
 DEBIAN_SUITE = "bookworm"
 DEFAULT_GLIBC = "2.36"
 DEFAULT_PREFIX = "default:"
+_EXTENSION = """\
+ARG BASE
+FROM ${BASE}
+USER root
+COPY debian.txt /usr/share/wheelgrid/added.txt
+RUN if command -v apt-get; then \\
+      apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \\
+        $(cat /usr/share/wheelgrid/added.txt) && rm -rf /var/lib/apt/lists/*; \\
+    else $(command -v dnf || command -v yum) install -y $(tr = - </usr/share/wheelgrid/added.txt); fi
+"""
 
 
 def images_folder() -> Path:
@@ -54,6 +64,11 @@ def default_recipe(arch: str, cuda: str, system_packages: tuple[str, ...] = (), 
         debian_packages=(*_lines(images_folder() / "pins" / arch / "debian.txt"), *system_packages),
         toolchains=toolchains,
     )
+
+
+def extension_recipe(arch: str, image: str, packages: tuple[str, ...]) -> Recipe:
+    """The recipe of a named image with system packages added."""
+    return Recipe(arch=arch, base=image, dockerfile=_EXTENSION, debian_packages=packages, toolchains={})
 
 
 def own_base_tag(arch: str) -> str:

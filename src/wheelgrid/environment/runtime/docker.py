@@ -1,5 +1,6 @@
 """Running a cell in a container."""
 
+import logging
 import os
 import re
 import threading
@@ -9,24 +10,28 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from wheelgrid.base.errors import CellError, ConfigError
+from wheelgrid.base.errors import CellError, ConfigError, InfrastructureError
 from wheelgrid.environment.images import pulled
 from wheelgrid.environment.images.make import default_image
 from wheelgrid.environment.runtime.engine import (
+    PLATFORMS,
     NoEngineError,
     caller,
     connect,
     engine_errors,
     find_image,
+    foreign_file_system,
     pull,
     resolve_tag,
 )
 from wheelgrid.environment.runtime.job import Ended, Launch, RuntimeName, Site, launch_arguments, lifeline
+from wheelgrid.environment.runtime.leftovers import WORK_LABEL, remove_abandoned
 from wheelgrid.environment.runtime.terminal import converse
 from wheelgrid.machine.host import Machine, has_emulator, host_arch
 from wheelgrid.model.axes import python_tag
 
 ROOT = "/wheelgrid"
+_log = logging.getLogger(__name__)
 
 
 class DockerRuntime:
@@ -49,6 +54,7 @@ class DockerRuntime:
     def check(self) -> None:
         with engine_errors("answer"):
             self.client.ping()
+            remove_abandoned(self.client)
 
     def why_not(self, arch: str) -> str | None:
         if arch == host_arch():
@@ -75,13 +81,15 @@ class DockerRuntime:
         """The locked image's id, once the engine has it."""
         reference, cell = _locked_image(site), site.cell
         if site.recipe:
-            if not site.python and python_tag(cell.python) not in site.recipe.toolchains:
+            if site.recipe.toolchains and not site.python and python_tag(cell.python) not in site.recipe.toolchains:
                 raise CellError(f"The default images have no Python {cell.python}.", "Name an image as build.image.")
             return default_image(self.client, self._machine, site.recipe)
         with engine_errors(f"fetch {reference}"), self._machine.cache.lock(f"image-{reference[-64:]}"):
-            if not find_image(self.client, reference):
+            found = find_image(self.client, reference)
+            # With the containerd image store, one digest stands for several platforms, and any may be missing.
+            if not found or (_platform(site) or "").rpartition("/")[2] not in ("", found["Architecture"]):
                 if reference.startswith("sha256:"):
-                    raise CellError(
+                    raise InfrastructureError(
                         f"The locked image {reference} came from no registry, and this engine lacks it.",
                         "Bring it over with docker save and docker load.",
                     )
@@ -94,12 +102,16 @@ class DockerRuntime:
         image = self.image_for(launch.site)
         self._machine.check_stop()
         with engine_errors("run the cell"), lifeline(launch.work):
+            _log.debug("run %s in %s, with %s at %s", launch.site.cell.id, image, launch.work, ROOT)
             container = self.client.containers.create(image, **self._options(launch))
             try:
                 exit_code = self._attend(container, launch, write)
             finally:
                 self._remove(container)
         self._machine.check_stop()
+        # A socket proxy may let the mount through, and the job then finds an empty folder.
+        if exit_code in (2, 127) and not (launch.work / "started").exists():
+            raise foreign_file_system()
         return Ended(exit_code, image if launch.site.recipe else launch.site.image)
 
     def _options(self, launch: Launch) -> dict[str, Any]:
@@ -123,6 +135,9 @@ class DockerRuntime:
         uuids = [gpu.uuid for gpu in launch.gpus]
         # CUDA images ask for every GPU through this variable.
         variables = {"NVIDIA_VISIBLE_DEVICES": ",".join(uuids) or "void"}
+        # NVIDIA's toolkit reads its own, such as NVIDIA_DISABLE_REQUIRE, before any job starts.
+        given = runner.variables(self._machine.environ)
+        variables = {name: value for name, value in given.items() if name.startswith("NVIDIA_")} | variables
         if launch.site.cell.arch != host_arch():
             variables["G_SLICE"] = "always-malloc"  # qemu can hang without it
         return {
@@ -134,11 +149,13 @@ class DockerRuntime:
             "environment": variables,
             "mounts": mounts,
             "network_mode": runner.network,
+            "platform": _platform(launch.site),
+            "ipc_mode": runner.ipc,
             "shm_size": runner.shm_size,
             "mem_limit": launch.memory,
             "memswap_limit": launch.memory,
             "device_requests": [DeviceRequest(device_ids=uuids, capabilities=[["gpu"]])] if uuids else None,
-            "labels": {"wheelgrid.cell": launch.site.cell.id},
+            "labels": {"wheelgrid.cell": launch.site.cell.id, WORK_LABEL: str(launch.work)},
             "log_config": LogConfig(type="none"),
             "init": True,
             "auto_remove": True,
@@ -204,7 +221,12 @@ class DockerRuntime:
         if not isinstance(answer := self._machine.cache.recall(key), str):
             try:
                 answer = self.client.containers.run(
-                    image, ["GNU_LIBC_VERSION"], entrypoint=["getconf"], network_mode="none", remove=True
+                    image,
+                    ["GNU_LIBC_VERSION"],
+                    entrypoint=["getconf"],
+                    network_mode="none",
+                    remove=True,
+                    labels={WORK_LABEL: ""},
                 ).decode()
             except (docker.errors.ContainerError, docker.errors.APIError):
                 return None
@@ -219,3 +241,8 @@ def _locked_image(site: Site) -> str:
             "Add --runtime host, or lock again with Docker.",
         )
     return site.image
+
+
+def _platform(site: Site) -> str | None:
+    """Only a registry's image may hold several. One that was built or imported here may be labelled wrongly."""
+    return PLATFORMS[site.cell.arch] if "@sha256:" in (site.image or "") else None

@@ -8,7 +8,7 @@ from typing import Any
 
 from wheelgrid.base.errors import CellError, InfrastructureError, WheelgridError
 from wheelgrid.machine.host import Machine
-from wheelgrid.machine.progress import Notice
+from wheelgrid.machine.progress import Notice, Transfer
 
 PLATFORMS = {"x86_64": "linux/amd64", "aarch64": "linux/arm64"}
 
@@ -40,11 +40,23 @@ def engine_errors(doing: str) -> Iterator[None]:
         yield
     except (docker.errors.DockerException, requests.RequestException) as error:
         reason = str(getattr(error, "explanation", None) or error).strip()
-        if "could not select device driver" in reason:
+        if "bind source path does not exist" in reason:
+            raise foreign_file_system() from error
+        if "does not match the specified platform" in reason:
+            raise CellError(reason[:300], "Give this CPU an image of its own, in an [[override]].") from error
+        if re.search("could not select device driver|no known GPU vendor found|unresolvable CDI devices", reason):
             raise InfrastructureError(
                 "Docker cannot hand GPUs to a container.", "Install the NVIDIA Container Toolkit, and restart Docker."
             ) from error
         raise InfrastructureError(f"Docker could not {doing}: {reason[:300]}") from error
+
+
+def foreign_file_system() -> InfrastructureError:
+    """The error for an engine whose bind mounts name other files than this process sees."""
+    return InfrastructureError(
+        "The Docker engine does not see this process's files, as from a CI container with the host's socket.",
+        "Put WHEELGRID_CACHE in a folder that is mounted at the same path as on the host, or use --runtime host.",
+    )
 
 
 def find_image(client: Any, reference: str) -> dict[str, Any] | None:
@@ -82,13 +94,21 @@ def pull(client: Any, machine: Machine, reference: str, arch: str) -> None:
     import docker
 
     machine.emit(Notice(f"Pulling {reference}"))
+    layers: dict[str, tuple[int, int]] = {}
     try:
         for line in client.api.pull(reference, stream=True, decode=True, platform=PLATFORMS[arch]):
             machine.check_stop()
             if "error" in line:
-                raise _registry_error(reference, line["error"])
+                raise docker.errors.APIError(line["error"], explanation=line["error"])
+            if line.get("status") == "Downloading" and (detail := line.get("progressDetail")):
+                layers[line["id"]] = detail.get("current", 0), detail.get("total", 0)
+                machine.emit(Transfer(reference, *map(sum, zip(*layers.values(), strict=True))))
     except docker.errors.APIError as error:
-        raise _registry_error(reference, str(error.explanation)) from error
+        # It was there when it was locked, so the matrix is not to blame.
+        refusal = _registry_error(reference, str(error.explanation))
+        raise InfrastructureError(refusal.problem, refusal.next_step) from error
+    finally:
+        machine.emit(Transfer(reference, 0, 0))
 
 
 def _registry_error(named: str, reason: str) -> WheelgridError:

@@ -1,8 +1,10 @@
 """Running a cell on the host, with its own Python and CUDA where they match, and pinned ones where not."""
 
+import logging
 import os
 import platform
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -21,6 +23,7 @@ from wheelgrid.environment.runtime.job import Ended, Launch, RuntimeName, Site, 
 from wheelgrid.machine.host import Machine, host_arch
 from wheelgrid.model.axes import cuda_version, python_tag
 
+_log = logging.getLogger(__name__)
 _INHERITED = ("PATH", "LD_LIBRARY_PATH")
 _PACKAGE_DATABASES = ("/var/lib/dpkg/status", "/var/lib/rpm", "/var/lib/pacman/local")
 _DESCRIBE_PYTHON = (
@@ -82,6 +85,7 @@ class HostRuntime:
             libraries = filter(None, (env.get("LD_LIBRARY_PATH"), f"{cuda}/lib64"))
             env |= {"CUDA_HOME": str(cuda), "LD_LIBRARY_PATH": ":".join(libraries)}
         command = ["/bin/sh", *launch_arguments(str(launch.work), launch.site, str(self._python(launch.site)))]
+        _log.debug("run %s", shlex.join(command))
         if launch.interactive:
             with lifeline(launch.work):
                 return Ended(subprocess.run(command, env=env).returncode, None)
@@ -162,7 +166,11 @@ class HostRuntime:
 
     def _pinned(self, site: Site, toolchain: str, wanted: str) -> Path:
         name = site.cell.cuda if toolchain == "cuda" else toolchain
-        pins = site.recipe.toolchains.get(toolchain) if site.recipe else read_pins(site.cell.arch, name)
+        pins = (
+            site.recipe.toolchains.get(toolchain)
+            if site.recipe and site.recipe.toolchains
+            else read_pins(site.cell.arch, name)
+        )
         if not pins:
             raise InfrastructureError(f"This host has no {wanted}, and none is pinned.", "Install it, or use Docker.")
         return cached_toolchain(self._machine, name, pins, site.cell.arch)

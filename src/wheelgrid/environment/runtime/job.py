@@ -11,6 +11,7 @@ from wheelgrid.machine.gpus import Gpu
 from wheelgrid.model.records import Cell, Recipe
 
 RuntimeName = Literal["docker", "host"]
+LIFELINE = "alive"
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,6 @@ def launch_arguments(root: str, site: Site, python: str | None) -> list[str]:
 @contextmanager
 def lifeline(work: Path) -> Iterator[None]:
     """The job waits for this lock and ends itself on getting it, so it never outlives even a killed run."""
-    with (work / "alive").open("w") as file:
+    with (work / LIFELINE).open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield

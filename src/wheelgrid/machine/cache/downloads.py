@@ -1,5 +1,6 @@
 """Downloads, kept by content, and resumed after a broken connection."""
 
+import logging
 import shutil
 from email.utils import parsedate_to_datetime
 from pathlib import Path
@@ -17,10 +18,15 @@ if TYPE_CHECKING:
 # Tries in a row that bring no new byte.
 _FRUITLESS_TRIES = 4
 _CHUNK = 1 << 16
+_log = logging.getLogger(__name__)
 
 
-class GoneError(CellError):
-    """The address no longer holds the wanted bytes."""
+class GoneError(InfrastructureError):
+    """The URL no longer holds the file."""
+
+
+class ReplacedError(CellError):
+    """The URL holds other bytes than were promised."""
 
 
 def fetch(machine: Machine, url: str, filename: str, sha256: str) -> Path:
@@ -37,7 +43,7 @@ def fetch(machine: Machine, url: str, filename: str, sha256: str) -> Path:
             seen = sha256_of_file(partial)
         if seen != sha256:
             partial.unlink()
-            raise GoneError(
+            raise ReplacedError(
                 f"{filename} has SHA-256 {seen}, but {sha256} was promised.",
                 f"The file at {url} was replaced or damaged; nothing was installed.",
             )
@@ -109,6 +115,7 @@ def _total_size(response: "requests.Response") -> int:
 def _transfer(machine: Machine, url: str, filename: str, partial: Path, only_version: str | None = None) -> None:
     import requests
 
+    _log.debug("download %s", url)
     if path := local_path(url):
         if not path.is_file():
             raise _gone(url, filename)
@@ -136,6 +143,8 @@ def _transfer(machine: Machine, url: str, filename: str, partial: Path, only_ver
                         file.write(chunk)
                         machine.emit(Transfer(filename, file.tell(), total))
                     if file.tell() >= total:
+                        file.flush()
+                        _refuse_web_page(url, partial)
                         machine.emit(Transfer(filename, file.tell(), file.tell()))
                         return
                 except requests.RequestException:
@@ -144,3 +153,12 @@ def _transfer(machine: Machine, url: str, filename: str, partial: Path, only_ver
                 most = max(most, file.tell())
         machine.stop.wait(0.2 * fruitless)
     raise InfrastructureError(f"The download of {url} keeps breaking off.", "Try again; it resumes where it stopped.")
+
+
+def _refuse_web_page(url: str, download: Path) -> None:
+    """Everything that is downloaded is an archive, and a server under maintenance may answer 200 with a page."""
+    with download.open("rb") as file:
+        start = file.read(4)
+    if not start.startswith((b"PK", b"BZh")):
+        download.unlink()
+        raise InfrastructureError(f"{url} sent a web page or other text in place of the file.", "Retry later.")

@@ -1,7 +1,10 @@
 """Trimming the cache to a size, least recently used first."""
 
+import fcntl
+import logging
 import os
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,9 +12,12 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from wheelgrid.machine.cache.store import OPEN_SCOPE, PUSH_SCOPE, discard
+from wheelgrid.base.files import remove
+from wheelgrid.machine.cache.store import OPEN_SCOPE, PUSH_SCOPE, gate
+from wheelgrid.model.runfolder import RunFolder
 
 _ENTRY_KINDS = ("downloads", "partial", "unpacked", "toolchains", "wheels", "facts", "audit", "seeds")
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,23 +34,37 @@ class _Item:
 
 
 def trim(root: Path, size: int) -> Trimmed:
-    """Never takes what a live run has used, or the latest run folder of a checkout."""
+    """Trims the cache to `size` bytes, sparing what a live run has used and the latest run folder of each checkout."""
     busy_since = _earliest_live_run(root)
     # Work folders that no live run can own are left over from a kill.
     leftovers = [item for item in map(_measure, root.glob("*/work/*")) if item.used < busy_since]
+    freed = sum(item.size for item in leftovers if _remove(root, item))
     items = sorted(map(_measure, _removable(root)))
     left = sum(item.size for item in items)
-    doomed = []
     for item in items:
-        if left > size and item.used < busy_since:
-            doomed.append(item)
-            left -= item.size
-    for item in leftovers + doomed:
-        if item.path.is_dir() and not item.path.is_symlink():
-            discard(item.path)
-        else:
-            item.path.unlink(missing_ok=True)
-    return Trimmed(sum(item.size for item in leftovers + doomed), left)
+        if left > size and item.used < busy_since and _remove(root, item):
+            freed, left = freed + item.size, left - item.size
+    return Trimmed(freed, left)
+
+
+def _remove(root: Path, item: _Item) -> bool:
+    """False where a run has begun to use the item since it was measured."""
+    # Moved aside first, so that nobody finds half of it or waits while a large one is deleted.
+    trash = root / "trash" / "work" / uuid.uuid4().hex
+    trash.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with gate(root, fcntl.LOCK_EX):
+            if item.path.lstat().st_mtime > item.used or RunFolder(item.path).is_held():
+                return False
+            item.path.rename(trash)
+    except FileNotFoundError:
+        return False
+    except OSError:
+        # A part of the cache may be a mount of its own.
+        trash = item.path
+    _log.debug("gc: removing %s", item.path)
+    remove(trash)
+    return True
 
 
 def _earliest_live_run(root: Path) -> float:
@@ -70,7 +90,9 @@ def _removable(root: Path) -> Iterator[Path]:
         # ccache copes with losing any one of its files.
         yield from (path for path in scope.glob("objects/?/**/*") if path.is_file())
     for runs in root.glob("runs/*"):
-        yield from sorted(path for path in runs.iterdir() if path.is_dir())[:-1]
+        latest = (runs / "latest").read_text() if (runs / "latest").is_file() else None
+        folders = sorted(path for path in runs.iterdir() if path.is_dir())[:-1]
+        yield from (path for path in folders if str(path) != latest)
 
 
 def _measure(path: Path) -> _Item:

@@ -1,20 +1,23 @@
 """The cache folder: sealed entries that survive kills, full disks and concurrent runs."""
 
+import fcntl
 import json
+import logging
 import os
 import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import platformdirs
 from filelock import FileLock
 
-from wheelgrid.base.errors import CellError, InfrastructureError, disk_full
+from wheelgrid.base.errors import CellError, ConfigError, InfrastructureError, disk_full
 from wheelgrid.base.files import remove_tree, write_atomically
+from wheelgrid.machine.waiting import Waiter
 from wheelgrid.model.event import EventKind
 
 SEAL = ".sealed.json"
@@ -22,10 +25,28 @@ SEAL_FORMAT = 1
 PUSH_SCOPE = "push"
 OPEN_SCOPE = "open"
 _FULL_BYTES = 1 << 16
+_log = logging.getLogger(__name__)
 
 
 def cache_root(environ: Mapping[str, str]) -> Path:
-    return Path(environ.get("WHEELGRID_CACHE") or platformdirs.user_cache_dir("wheelgrid")).expanduser().resolve()
+    """The cache folder: WHEELGRID_CACHE, or else the user's own."""
+    try:
+        return Path(environ.get("WHEELGRID_CACHE") or platformdirs.user_cache_dir("wheelgrid")).expanduser().resolve()
+    except RuntimeError:
+        raise ConfigError("This user has no home folder for the cache.", "Set WHEELGRID_CACHE or HOME.") from None
+
+
+@contextmanager
+def gate(root: Path, mode: int = fcntl.LOCK_SH) -> Iterator[None]:
+    """Held for a moment by whoever starts to use an entry, and exclusively by gc as it takes one away."""
+    descriptor = os.open(root, os.O_RDONLY)
+    try:
+        # Some network file systems lock no folders.
+        with suppress(OSError):
+            fcntl.flock(descriptor, mode)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 @dataclass(frozen=True)
@@ -34,10 +55,11 @@ class Cache:
 
     root: Path
     scope: str
+    waiter: Waiter = field(default_factory=Waiter, compare=False)
 
     @classmethod
-    def for_event(cls, root: Path, event: EventKind) -> "Cache":
-        return cls(root, PUSH_SCOPE if event == "push" else OPEN_SCOPE)
+    def for_event(cls, root: Path, event: EventKind, waiter: Waiter | None = None) -> "Cache":
+        return cls(root, PUSH_SCOPE if event == "push" else OPEN_SCOPE, waiter or Waiter())
 
     @property
     def readable(self) -> tuple["Cache", ...]:
@@ -48,28 +70,35 @@ class Cache:
         path.mkdir(parents=True, exist_ok=True)
         return path
 
-    def lock(self, subject: str) -> FileLock:
-        """Threads and processes take turns at `subject`."""
-        return FileLock(self.folder("locks") / subject)
+    def lock(self, subject: str) -> AbstractContextManager[None]:
+        """Excludes other threads and processes from `subject`."""
+        return self.waiter.lock(self.folder("locks") / subject, f"another cell or run to finish {subject[:24]}")
+
+    def use(self, path: Path) -> Path:
+        """Marks a path in the cache as used now, so that gc spares it while this run lives."""
+        with suppress(OSError), gate(self.root):
+            os.utime(path)
+        return path
 
     def find(self, kind: str, key: str) -> Path | None:
         """The entry, if it was finished and none of its files has changed since."""
         for cache in self.readable:
             entry = self.root / cache.scope / kind / key
-            if _is_intact(entry):
-                with suppress(OSError):
-                    os.utime(entry)
+            if _is_intact(self.use(entry)):
+                _log.debug("cache hit: %s", entry)
                 return entry
+        _log.debug("cache miss: %s/%s", kind, key)
         return None
 
     def begin(self, kind: str, key: str) -> Path:
-        """An empty entry, which nobody finds until it is sealed. The caller holds a turn."""
+        """An empty entry, which nobody finds until it is sealed. The caller holds its lock."""
         entry = self.folder(kind) / key
         discard(entry)
         entry.mkdir()
         return entry
 
     def obtain(self, kind: str, key: str, fill: Callable[[Path], object]) -> Path:
+        """The entry, which `fill` makes if no one has yet."""
         if entry := self.find(kind, key):
             return entry
         with self.lock(f"{kind}-{key}"):

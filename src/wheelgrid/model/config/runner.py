@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
@@ -12,6 +12,7 @@ from wheelgrid.base.secrets import is_storage_key
 from wheelgrid.model.config.table import Listed, Strings, Table, Variables, read_toml
 
 GIGABYTE = 1 << 30
+WAIT_LIMIT = 86_400
 
 
 def read_size(value: object) -> int:
@@ -32,12 +33,13 @@ class Runner(Table):
     env: Variables = Field({}, description="Variables to set for builds and tests.")
     proxy: str | None = Field(None, description="A proxy for downloads, builds and tests.")
     no_proxy: Strings = Field((), description="Hosts to reach without the proxy.")
-    ca_bundle: str | None = Field(None, description="A PEM file of certificate authorities to trust.")
+    ca_bundle: str | None = Field(None, description="A PEM file of CA certificates to trust.")
     index: str | None = Field(None, description="A mirror to use as the default package index.")
     conda_mirror: str | None = Field(None, description="A mirror of conda-forge, for the pinned toolchains.")
     base_image: str | None = Field(None, description="The default images' Debian 12 base; '' makes one.")
     network: str = Field("none", description="The containers' Docker network, such as host.")
     shm_size: Memory = Field(8 * GIGABYTE, description="The containers' shared memory.")
+    ipc: Literal["private", "host"] = Field("private", description="'host' shares the host's IPC and shared memory.")
     gpus: Annotated[tuple[Annotated[str, BeforeValidator(str)], ...], Listed] | None = Field(
         None, description="Numbers or UUIDs of the GPUs to use; default: all visible ones."
     )
@@ -45,7 +47,8 @@ class Runner(Table):
     jobs: int | None = Field(None, ge=1, description="Cores to use; default: all.")
     memory: Memory | None = Field(None, description="Memory to use; default: all.")
     memory_per_job: Memory = Field(4 * GIGABYTE, description="What one compiler process may need.")
-    retries: int = Field(1, ge=0, le=10, description="Further tries after an infrastructure error.")
+    retries: int = Field(1, ge=0, le=10, description="Retries of a step after an infrastructure error.")
+    wait_limit: int = Field(WAIT_LIMIT, gt=0, description="Seconds to wait for GPUs, or for another run's work.")
     emulate: bool = Field(False, description="Run cells of another CPU under a registered emulator.")
     cache_size: Size = Field(50 * GIGABYTE, description="What gc and the nightly run trim the cache to.")
 

@@ -54,6 +54,7 @@ class Build(Stage):
     system_packages: Strings = Field((), description="Packages to add to the image, with its own package manager.")
     cuda_libraries: bool = Field(False, description="Add cuBLAS, cuDNN and the like, not just headers.")
     host_fallback: bool = Field(False, description="A local run with no Docker engine may use the host.")
+    min_cxx_standard: int | None = Field(None, ge=11, le=26, description="Raises an older -std=c++NN to this.")
     timeout: int = Field(21_600, gt=0, description="Seconds that the build may take.")
 
 

@@ -14,13 +14,18 @@ from wheelgrid.base.files import read_user_text
 from wheelgrid.model.stored import Value
 
 MAX_NESTING = 16
+# tomllib's memory grows with the square of a key's parts, so a long one must be found before it is parsed.
+_LONG_DOTTED_KEY = re.compile(
+    r"""(?m)(?:^|[\[{,])[ \t]*+(?:(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){100}"""
+)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
+        too_deep = bool(_LONG_DOTTED_KEY.search(text := read_user_text(path)))
         # Floats stay text, so that an unquoted 3.10 is not taken for 3.1.
-        data = tomllib.loads(read_user_text(path), parse_float=str)
-        too_deep = _is_deeper(data, MAX_NESTING)
+        data = {} if too_deep else tomllib.loads(text, parse_float=str)
+        too_deep = too_deep or _is_deeper(data, MAX_NESTING)
     except RecursionError:
         too_deep = True
     except ValueError as error:

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from packaging.utils import canonicalize_name
-
 from wheelgrid.base.errors import ConfigError
 from wheelgrid.base.files import copy_atomically, sha256_of_value
 from wheelgrid.base.secrets import without_credentials
@@ -14,6 +12,7 @@ from wheelgrid.model.frameworks import read_specifier
 from wheelgrid.model.records import Cell, CellLock, Lock, RunSummary
 from wheelgrid.runs.request import Planned
 from wheelgrid.source.git import Git
+from wheelgrid.steps.lock.offers import is_from_same_source
 
 LAST_GOOD = "last-good"
 
@@ -46,14 +45,11 @@ def find_last_good(planned: Planned) -> Path | None:
 
 
 def _fits(locked: CellLock | None, cell: Cell) -> bool:
-    """A pull request may add a cell, or ask for a newer framework."""
+    """A pull request may add a cell, or ask for another framework."""
     wanted = cell.settings.framework
-    if not locked or locked.problem:
+    if not locked or locked.problem or not is_from_same_source(locked, wanted):
         return False
-    if not locked.framework or not wanted.package:
-        return not locked.framework and not wanted.package
-    allowed = read_specifier(wanted.version).contains(locked.framework.version, prereleases=True)
-    return allowed and locked.framework.name == canonicalize_name(wanted.package)
+    return not locked.framework or read_specifier(wanted.version).contains(locked.framework.version, prereleases=True)
 
 
 def keep_if_green(planned: Planned, summary: RunSummary) -> None:

@@ -9,6 +9,7 @@ from urllib.parse import urldefrag
 from wheelgrid.base.errors import ConfigError, InfrastructureError
 from wheelgrid.base.files import sha256_of_file, write_atomically
 from wheelgrid.environment.context import Options
+from wheelgrid.machine.cache.downloads import GoneError, ReplacedError
 from wheelgrid.machine.host import Machine
 from wheelgrid.machine.network import Network, local_path
 from wheelgrid.model.config.matrix import find_matrix_file, read_matrix
@@ -16,6 +17,7 @@ from wheelgrid.model.config.selector import AXES
 from wheelgrid.model.event import Event
 from wheelgrid.model.records import Cell, CellRecord, Lock, Plan, Source
 from wheelgrid.model.runfolder import PATCH, RECORD, RunFolder
+from wheelgrid.packages.download import download
 from wheelgrid.runs import flow
 from wheelgrid.runs.request import Planned, Request
 from wheelgrid.source.git import find_checkout
@@ -85,6 +87,7 @@ def _from_path(path: Path) -> Recorded:
         path = published if published.is_file() or not path.with_name(RECORD).is_file() else path.with_name(RECORD)
     record = CellRecord.read(path)
     folder = path.resolve().parent
+    RunFolder(folder.parent.parent).hold()
     beside = folder / (path.name.removesuffix(sidecars.RECORD) + sidecars.LOCK)
     locks = [p.read_bytes() for p in (folder.parent.parent / "lock.json", folder / "lock.json", beside) if p.is_file()]
     patches = [p.read_bytes() for p in (folder / PATCH, folder.parent.parent / PATCH) if p.is_file()]
@@ -166,6 +169,13 @@ def run_recorded(
         write_atomically(folder.patch_file, recorded.patch)
     request = replace(request, runtime=request.runtime or record.runtime or "docker", lock=None, executor="local")
     planned = Planned(request, folder, plan, plan.selected, checkout, Event("local"), replaying_machine(request))
+    if pin := recorded.lock.cells[cell.id].framework:
+        # In a fresh run, a URL with other bytes is a fault of the index that the matrix names. Here it is just gone.
+        try:
+            with suppress(InfrastructureError):
+                download(planned.machine, pin)
+        except ReplacedError as error:
+            raise GoneError(error.problem, error.next_step) from error
     if wheel and recorded.built_elsewhere:
         return flow.test_wheels(planned, lambda _: wheel, options)
     return flow.build(planned, then_test=then_test, options=options)

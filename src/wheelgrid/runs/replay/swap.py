@@ -6,11 +6,9 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from wheelgrid.environment.context import Options
-from wheelgrid.machine.network import as_url
 from wheelgrid.model.records import CellLock, CellRecord, Environment, Pin
 from wheelgrid.model.runfolder import RunFolder
 from wheelgrid.packages.download import inspect
-from wheelgrid.packages.index import Target
 from wheelgrid.packages.resolve import Needs, resolve
 from wheelgrid.runs.replay.recorded import Recorded, replaying_machine, run_recorded
 from wheelgrid.runs.request import Request
@@ -40,12 +38,13 @@ def _swap(request: Request, recorded: Recorded, pin: Pin) -> tuple[CellLock, dic
     freed = {canonicalize_name(Requirement(text).name) for text in set(new.requires) - set(old.requires)}
     if not freed:
         return locked.changed(framework=pin), record.dependencies
-    indexes = tuple(as_url(index, find_checkout(request.source)) for index in settings.package.indexes)
+    checkout = find_checkout(request.source)
 
     def adjusted(environment: Environment, more: tuple[Pin, ...] = ()) -> Environment:
         kept = {p.name if p.name in freed else f"{p.name}=={p.version}" for p in (*environment.packages, *more)}
-        target = Target(settings.python, settings.arch, environment.glibc)
-        return environment.changed(packages=resolve(machine, Needs(target, tuple(sorted(kept)), new, indexes)))
+        return environment.changed(
+            packages=resolve(machine, Needs.of(settings, checkout, environment.glibc, kept, new))
+        )
 
     suites = {name: adjusted(suite, record.dependencies.get(name, ())) for name, suite in locked.suites.items()}
     return locked.changed(framework=pin, build=locked.build and adjusted(locked.build), suites=suites), {}

@@ -93,7 +93,7 @@ class RayExecutor:
 
     def _see_through(self, task: Task, node: Node, share: Share) -> CellRecord:
         tried: list[Node] = []
-        with self._run.folder.exclusive(task.cell.id):
+        with task.locked(self._run):
             record = self._first_record(task)
             while True:
                 tried.append(node)
@@ -134,10 +134,7 @@ class RayExecutor:
         alive = {member.id for member in members()}
         with self._lock:
             self._nodes = [node for node in self._nodes if node.id in alive]
-        while not (seat := self._reserve(task, 1, tried)):
-            self._machine.stop.wait(0.2)
-            self._machine.check_stop()
-        return seat
+        return self._machine.waiter.until(lambda: self._reserve(task, 1, tried), f"a free node for {task.cell.id}")
 
     def _first_record(self, task: Task) -> CellRecord:
         run = self._run
@@ -145,7 +142,7 @@ class RayExecutor:
         return built or start_record(run.folder, run.plan, task.cell, runtime=run.runtime.name)
 
     def _refuse(self, task: Task, error: InfrastructureError) -> CellRecord:
-        with self._run.folder.exclusive(task.cell.id):
+        with task.locked(self._run):
             return self._give_up(task, self._first_record(task), error)
 
     def _give_up(self, task: Task, record: CellRecord, error: CellError | InfrastructureError) -> CellRecord:

@@ -70,12 +70,17 @@ class Link:
         self._attend(task, share)
         theirs = self._ask("digests", str(remote))
         # The record comes last, so that it never tells of a file that is not there yet.
-        changed = [name for name in theirs if name != RECORD and theirs[name] != mine.get(name)]
+        changed = [
+            n
+            for n in theirs
+            if n != RECORD and theirs[n] != mine.get(n) and (folder / n).resolve().is_relative_to(folder.resolve())
+        ]
         with TemporaryDirectory(prefix=".", dir=folder) as arrivals:
             for name in (*changed, RECORD):
-                self._receive(remote / name, Path(arrivals, Path(name).name))
+                self._receive(remote / name, Path(arrivals, name))
             record = self._with_own_paths(CellRecord.read(Path(arrivals, RECORD)))
-            for name in (Path(name).name for name in changed):
+            for name in changed:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 Path(arrivals, name).replace(folder / name)
         self._run.folder.write_record(record)
         return record
@@ -133,6 +138,7 @@ class Link:
                 self._ask("write", str(name), offset, file.read(CHUNK_BYTES))
 
     def _receive(self, name: Path, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
             while file.write(self._ask("read", str(name), file.tell())) == CHUNK_BYTES:
                 pass

@@ -5,21 +5,21 @@ import os
 import tarfile
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from queue import SimpleQueue
 
 import ray
 
-from wheelgrid.base.files import sha256_of_file
+from wheelgrid.base.files import plain_files_in, sha256_of_file
 from wheelgrid.environment.context import Options, Run
 from wheelgrid.environment.runtime.docker import DockerRuntime
 from wheelgrid.environment.runtime.engine import PLATFORMS
 from wheelgrid.environment.runtime.host import HostRuntime
 from wheelgrid.environment.runtime.job import Runtime, RuntimeName
 from wheelgrid.machine.cache.downloads import fetch
-from wheelgrid.machine.gpus import usable_gpus
+from wheelgrid.machine.gpus import DriverError, usable_gpus
 from wheelgrid.machine.host import Machine, host_arch
 from wheelgrid.machine.progress import Emit, Progress, Transfer
 from wheelgrid.model.event import EventKind
@@ -66,8 +66,8 @@ class _NodeRun(Run):
 
 
 def digests_in(folder: Path) -> dict[str, str]:
-    files = (path for path in folder.glob("[!.]*") if path.is_file() and not path.is_symlink())
-    return {path.name: sha256_of_file(path) for path in files}
+    """The digest of each file of a cell's folder, by its path there."""
+    return {name: sha256_of_file(folder / name) for name in plain_files_in(folder) if not name.startswith(".")}
 
 
 class NodeActor:
@@ -83,7 +83,10 @@ class NodeActor:
         self._workspace = self._held.enter_context(machine.cache.scratch())
         (self._workspace / _BUSY).touch()
         emulated = tuple(arch for arch in PLATFORMS if arch != host_arch() and not runtime.why_not(arch))
-        gpus = len(usable_gpus(machine))
+        gpus = 0
+        # A node with a broken driver can still build.
+        with suppress(DriverError):
+            gpus = len(usable_gpus(machine))
         capacity = Capacity(host_arch(), machine.cores, machine.memory, machine.runner.memory_per_job, gpus, emulated)
         return self._workspace, capacity
 

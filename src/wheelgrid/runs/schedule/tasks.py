@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
@@ -18,8 +19,13 @@ class Task:
     # For a build: a wheel from elsewhere, to audit in place of building one.
     wheel: Path | None = None
 
+    def locked(self, run: Run) -> AbstractContextManager[None]:
+        """Excludes other processes that share the run folder from this cell."""
+        return run.machine.waiter.lock(run.folder.lock_path(self.cell.id), f"another process to finish {self.cell.id}")
+
     def perform(self, run: Run, jobs: int) -> CellRecord:
-        with run.folder.exclusive(self.cell.id):
+        """Builds or tests the cell on this machine, and returns its record."""
+        with self.locked(run):
             if self.kind == "build":
                 return build_cell(run, self.cell, jobs, self.wheel)
             record = run.folder.read_record(self.cell.id)

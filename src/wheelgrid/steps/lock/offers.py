@@ -4,14 +4,17 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import unquote
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from wheelgrid.base.errors import CellError
 from wheelgrid.machine.network import Network, as_url
+from wheelgrid.model.config.settings import Framework
 from wheelgrid.model.frameworks import is_exact, read_specifier
-from wheelgrid.model.records import Cell, Pin
+from wheelgrid.model.records import Cell, CellLock, Pin
 from wheelgrid.packages.index import Link, Target
 
 # A framework's platform tag is not held against it: there is no older wheel to fall back on.
@@ -19,7 +22,29 @@ ANY_GLIBC = "2.99"
 _CUDA_LABEL = re.compile(r"(cu[0-9]{3}|cpu)(\..+)?")
 
 
+def source_of(framework: Framework) -> str:
+    """Where the matrix says that the framework comes from; '' for the default index."""
+    return framework.url or framework.index or ""
+
+
+def is_from_same_source(locked: CellLock, wanted: Framework) -> bool:
+    """Whether a lock has the wanted distribution, from the wanted URL or index."""
+    if not locked.framework or not wanted.package:
+        return not locked.framework and not wanted.package
+    if locked.framework_source is not None:
+        same = locked.framework_source == source_of(wanted)
+    else:
+        same = not wanted.url or unquote(locked.framework.url).endswith(unquote(wanted.url).lstrip("./"))
+    return same and locked.framework.name == canonicalize_name(wanted.package)
+
+
+def without_cuda_label(version: Version) -> Version:
+    """PyTorch labels one release +cu129 on one index and +cu130 on the next; those are one version."""
+    return Version(version.public) if _CUDA_LABEL.fullmatch(version.local or "") else version
+
+
 def index_of(cell: Cell, checkout: Path, network: Network) -> str:
+    """The URL of the index that a cell's framework comes from."""
     named = cell.settings.framework.index
     return as_url(named, checkout) if named else network.default_index
 
@@ -43,10 +68,7 @@ def require_offers(links: Sequence[Link], cell: Cell, index: str) -> dict[Versio
 
 
 def wheels_for(links: Iterable[Link], cell: Cell, specifier: SpecifierSet) -> dict[Version, Pin]:
-    """The best wheel of each version that fits a cell.
-
-    PyTorch labels one release +cu129 on one index and +cu130 on the next, so the keys leave that label out.
-    """
+    """The best wheel of each version that fits a cell."""
     ranks, cuda = Target(cell.python, cell.arch, ANY_GLIBC).tag_ranks(), cell.cuda
     exact = is_exact(specifier)
     fitting = []
@@ -57,8 +79,9 @@ def wheels_for(links: Iterable[Link], cell: Cell, specifier: SpecifierSet) -> di
             continue
         if (label and label[1] not in (cuda, "cpu")) or not _supports(link, cell.python):
             continue
-        version = Version(link.version.public) if label else link.version
-        fitting.append(((bool(label and label[1] == cuda), -rank, link.build), version, link.pin))
+        fitting.append(
+            ((bool(label and label[1] == cuda), -rank, link.build), without_cuda_label(link.version), link.pin)
+        )
     return {version: pin for _, version, pin in sorted(fitting, key=lambda item: item[0])}
 
 

@@ -9,23 +9,26 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from wheelgrid.base.errors import CellError, ConfigError, InfrastructureError, WheelgridError
 from wheelgrid.base.files import sha256_of_value
-from wheelgrid.environment.images.recipe import DEFAULT_GLIBC, default_recipe, reference_to
+from wheelgrid.environment.images.recipe import DEFAULT_GLIBC, default_recipe, extension_recipe, reference_to
 from wheelgrid.environment.runtime.job import Runtime
+from wheelgrid.machine.cache.downloads import GoneError
 from wheelgrid.machine.host import Machine
 from wheelgrid.machine.network import as_url
+from wheelgrid.machine.progress import Notice
 from wheelgrid.model.config.settings import Stage
 from wheelgrid.model.frameworks import framework_named, read_specifier
 from wheelgrid.model.records import Cell, CellLock, Environment, Lock, Pin, Plan, Recipe
 from wheelgrid.model.wheelfile import Metadata
 from wheelgrid.packages.download import inspect
-from wheelgrid.packages.index import Target, filename_in, list_wheels
+from wheelgrid.packages.index import filename_in, list_wheels
 from wheelgrid.packages.project import build_requirements, read_project, suite_requirements
 from wheelgrid.packages.resolve import Needs, resolve
 from wheelgrid.steps.lock.choose import choose_newest
-from wheelgrid.steps.lock.offers import index_of, require_offers
+from wheelgrid.steps.lock.offers import index_of, is_from_same_source, require_offers, source_of, without_cuda_label
 
 Result = TypeVar("Result")
 # That of manylinux_2_28, for an image that is not at hand. Each cell checks that it really has this much.
@@ -35,11 +38,26 @@ ASSUMED_GLIBC = "2.28"
 def make_lock(
     plan: Plan, needed: Collection[str], checkout: Path, machine: Machine, runtime: Runtime, earlier: Lock | None = None
 ) -> Lock:
-    """Locks all the event's cells. Only the `needed` ones have their framework downloaded.
+    """Locks the event's cells. One that is not `needed` now is left out if its index or registry is down.
 
     With `earlier`, its choices stand, except for environments that now ask for other packages or images.
     """
     return _Locker(plan, frozenset(needed), checkout, machine, runtime, earlier).lock()
+
+
+def complete_lock(
+    lock: Lock, plan: Plan, missing: Collection[str], checkout: Path, machine: Machine, runtime: Runtime
+) -> Lock:
+    """Adds cells that an outage left out, each at the framework version that its group already has."""
+    cells = []
+    for cell in (cell for cell in plan.cells if cell.id in missing):
+        mates = (lock.cells.get(mate.id) for mate in plan.cells if _group_of(mate) == _group_of(cell))
+        if pin := next((mate.framework for mate in mates if mate and mate.framework), None):
+            framework = cell.settings.framework.changed(version=f"=={without_cuda_label(Version(pin.version))}")
+            cell = cell.changed(settings=cell.settings.changed(framework=framework))
+        cells.append(cell)
+    more = make_lock(plan.changed(cells=tuple(cells)), missing, checkout, machine, runtime)
+    return lock.changed(cells=lock.cells | more.cells, recipes=lock.recipes | more.recipes)
 
 
 class _Locker:
@@ -64,7 +82,7 @@ class _Locker:
 
     def lock(self) -> Lock:
         locks = self._machine.in_parallel(self._lock_or_explain, self._plan.cells)
-        cells = {cell.id: lock for cell, lock in zip(self._plan.cells, locks, strict=True)}
+        cells = {cell.id: lock for cell, lock in zip(self._plan.cells, locks, strict=True) if lock}
         if self._earlier:
             cells = cells | {k: v for k, v in self._earlier.cells.items() if k not in cells or k not in self._needed}
         return Lock(cells=cells, recipes=dict(sorted(self._recipes.items())), notes=tuple(sorted(self._notes)))
@@ -81,18 +99,20 @@ class _Locker:
                 mine.set_exception(error)
         return answer.result()
 
-    def _lock_or_explain(self, cell: Cell) -> CellLock:
+    def _lock_or_explain(self, cell: Cell) -> CellLock | None:
         needed = cell.id in self._needed
         try:
             if self._earlier and not needed and cell.id in self._earlier.cells:
                 return self._earlier.cells[cell.id]
             return self._lock_cell(cell)
         except (CellError, ConfigError, InfrastructureError) as error:
-            # The lock is written once, so a passing fault must not be written into it.
+            # What is locked stays, so a passing fault must not be written down.
             if needed and not isinstance(error, CellError):
                 raise
-            problem = self._machine.redact(str(error))
-            return CellLock(problem=problem, infrastructure=isinstance(error, InfrastructureError))
+            if isinstance(error, InfrastructureError):
+                self._machine.emit(Notice(f"It will be locked when it runs: {error.problem}", cell.id, warning=True))
+                return None
+            return CellLock(problem=self._machine.redact(str(error)))
 
     def _lock_cell(self, cell: Cell) -> CellLock:
         settings = cell.settings
@@ -101,7 +121,7 @@ class _Locker:
         metadata = None
         if pin:
             needed = cell.id in self._needed
-            pin, metadata = self._once((pin, needed), partial(inspect, self._machine, pin, needed=needed))
+            pin, metadata = self._once((pin, needed), partial(self._inspect, pin, needed=needed))
             if not read_specifier(settings.framework.version).contains(pin.version, prereleases=True):
                 raise (ConfigError if before else CellError)(
                     f"{cell.id} asks for {pin.name}{settings.framework.version}, "
@@ -113,6 +133,7 @@ class _Locker:
         environment = partial(self._environment, cell, metadata)
         return CellLock(
             framework=pin,
+            framework_source=before.framework_source if before else source_of(settings.framework),
             build=environment(
                 settings.build, build_requirements(settings, project, self._checkout), before.build if before else None
             ),
@@ -126,14 +147,21 @@ class _Locker:
             },
         )
 
+    def _inspect(self, pin: Pin, *, needed: bool) -> tuple[Pin, Metadata]:
+        try:
+            return inspect(self._machine, pin, needed=needed)
+        except GoneError as error:
+            if pin.version:
+                raise
+            raise CellError(f"There is no wheel at {pin.url}.", "Correct framework.url.") from error
+
     def _earlier_lock_of(self, cell: Cell) -> CellLock | None:
         if not self._earlier:
             return None
         before = self._earlier.cells.get(cell.id)
-        package = cell.settings.framework.package
         if not before or before.problem:
             raise ConfigError(f"The given lock does not cover {cell.id}.", "Run without --lock.")
-        if (before.framework and before.framework.name) != (package and canonicalize_name(package)):
+        if not is_from_same_source(before, cell.settings.framework):
             raise ConfigError(f"The given lock has another framework for {cell.id}.", "Run without --lock.")
         return before
 
@@ -182,16 +210,18 @@ class _Locker:
             return before
         if before:
             self._notes.add(f"{cell.id} asks for other packages or images than the given lock; they were locked anew.")
-        image, glibc = self._image(cell, named)
+        image, glibc = self._image(cell, named, () if stage.image and stage is not build else build.system_packages)
         glibc = stage.glibc or (None if stage.image else build.glibc) or glibc
-        urls = tuple(as_url(index, self._checkout) for index in indexes)
-        needs = Needs(Target(cell.python, cell.arch, glibc), tuple(sorted(set(requirements))), framework, urls)
+        needs = Needs.of(cell.settings, self._checkout, glibc, requirements, framework)
         packages = self._once(needs, partial(resolve, self._machine, needs))
         return Environment(image=image, glibc=glibc, asked_sha256=asked, packages=packages)
 
-    def _image(self, cell: Cell, named: str | None) -> tuple[str | None, str]:
+    def _image(self, cell: Cell, named: str | None, additions: tuple[str, ...]) -> tuple[str | None, str]:
         if named:
             image, glibc = self._once((named, cell.arch), partial(self._runtime.pin_image, named, cell.arch))
+            if image and additions:
+                recipe = extension_recipe(cell.arch, image, additions)
+                self._recipes[image := reference_to(recipe)] = recipe
             return image, glibc or ASSUMED_GLIBC
         build = cell.settings.build
         key = (cell.arch, cell.cuda, build.system_packages, build.cuda_libraries)

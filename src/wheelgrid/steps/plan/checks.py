@@ -31,13 +31,13 @@ class SettingsCheck:
         self._package(settings)
         self._framework(settings)
         self._stage("build", settings.build)
-        if settings.build.image and (settings.build.system_packages or settings.build.cuda_libraries):
-            raise self._error(
-                "build.image", "system-packages and cuda-libraries add to the default image only", "Drop one."
-            )
+        if settings.build.image and settings.build.cuda_libraries:
+            raise self._error("build.image", "cuda-libraries adds to the default image only", "Drop one.")
         for name in settings.build.system_packages:
-            if not re.fullmatch(r"[a-z0-9][a-z0-9+.-]+(=[A-Za-z0-9.+:~-]+)?", name):
-                raise self._error("build.system-packages", f"'{name}' is not a Debian package", "Write NAME=VERSION.")
+            if not re.fullmatch(r"[a-z0-9][A-Za-z0-9_+.-]+(=[A-Za-z0-9.+:~-]+)?", name):
+                raise self._error(
+                    "build.system-packages", f"'{name}' is not a system package's name", "Write NAME=VERSION."
+                )
         for code in (waiver.partition(":")[0] for waiver in settings.audit.waivers):
             if code not in CODES:
                 raise self._error("audit.waive", f"'{code}' is not an audit code", suggest(code, CODES))
