@@ -20,13 +20,14 @@ from wheelgrid.steps.audit.readers.contents import read_wheel
 from wheelgrid.steps.audit.wheel import Expectation, audit_wheel
 
 
-def measure(wheel: Path, framework: Path | None, cache: Path | None) -> str:
+def measure(wheel: Path, expectation: Expectation, cache: Path | None) -> str:
     start = time.perf_counter()
-    result = audit_wheel(wheel, Expectation(framework=framework), cache)
+    result = audit_wheel(wheel, expectation, cache)
     seconds = time.perf_counter() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    errors = dict(Counter(finding.code for finding in result.errors))
-    return f"{wheel.stat().st_size / 1e6:.1f} MB, {seconds:.3f} s, peak {peak / 1e6:.0f} MB, errors: {errors}"
+    warnings = dict(Counter(finding.code for finding in result.findings if finding.severity == "warning"))
+    figures = f"{wheel.stat().st_size / 1e6:.1f} MB, {seconds:.3f} s, peak {peak / 1e6:.0f} MB, warnings: {warnings}"
+    return "\n".join([figures, *(f"  error {error.code}: {error.message}" for error in result.errors)])
 
 
 def listed_targets(cuobjdump: Path, library: str) -> set[str]:
@@ -62,13 +63,15 @@ def main() -> int:
     parser.add_argument("wheels", nargs="+", type=Path)
     parser.add_argument("--cuobjdump", type=Path)
     parser.add_argument("--framework", type=Path)
+    parser.add_argument("--python", help="as a cell of this Python would, such as 3.11")
     parser.add_argument("--cache", type=Path, help="name a wheel twice to time it cold, then warm")
     options = parser.parse_args()
+    expectation = Expectation(framework=options.framework, python=options.python)
     agreed = True
     # A new process for each task, so that one wheel's peak does not hide the next one's.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for wheel in options.wheels:
-            figures = pool.submit(measure, wheel, options.framework, options.cache).result()
+            figures = pool.submit(measure, wheel, expectation, options.cache).result()
             print(f"{wheel.name}: {figures}", flush=True)
             if options.cuobjdump:
                 differences = pool.submit(disagreements, wheel, options.cuobjdump).result()

@@ -21,6 +21,7 @@ from wheelgrid.model.frameworks import framework_named
 from wheelgrid.model.records import BuiltWheel, Cell, CellRecord, Pin, Plan, Span, Step, TestCounts
 from wheelgrid.model.runfolder import PATCH, RunFolder
 from wheelgrid.packages.download import download, download_dependency
+from wheelgrid.source.listing import list_files
 from wheelgrid.steps.audit.checks.framework import check_framework
 from wheelgrid.steps.audit.waivers import apply_waivers
 from wheelgrid.steps.audit.wheel import Expectation, audit_wheel
@@ -182,6 +183,10 @@ def _audit(run: Run, cell: Cell, record: CellRecord, log: StepLog) -> CellRecord
         framework=framework,
         framework_site=unpacked and unpacked / "site",
         dependencies=tuple(machine.in_parallel(partial(download_dependency, machine), declared)),
+        resolved=True,
+        # A wheel that was built elsewhere may be of another commit.
+        checkout=tuple(list_files(run.checkout, run.plan.source)) if record.wheel and record.wheel.key else (),
+        package_path=settings.package.path,
         library_archs=settings.audit.library_archs,
         waive=settings.audit.waive,
         findings=(*check_framework(record.framework, cell.cuda), *(record.wheel.findings if record.wheel else ())),

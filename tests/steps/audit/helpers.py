@@ -52,10 +52,10 @@ class Compiler:
         return folder / name
 
 
-def pack(folder, files, *, name="demo", version="1.0", tag=f"cp312-cp312-{PLATFORM}", requires=()):
+def pack(folder, files, *, name="demo", version="1.0", tag=f"cp312-cp312-{PLATFORM}", requires=(), headers=""):
     """A sound wheel of `files`, which maps each member to its bytes or to a path."""
     info = f"{name}-{version}.dist-info"
-    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{headers}"
     members = {member: data if isinstance(data, bytes) else data.read_bytes() for member, data in files.items()}
     members[f"{info}/METADATA"] = (metadata + "".join(f"Requires-Dist: {r}\n" for r in requires)).encode()
     members[f"{info}/WHEEL"] = f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {tag}\n".encode()

@@ -59,6 +59,7 @@ def test_kernels_are_needed_only_when_asked_for(audit, plain, expected):
 def test_a_missing_architecture_fails_and_lists_what_was_found(audit, kernels):
     message = only(audit({LIBRARY: kernels}, gpu_archs=("8.0+PTX", "9.0", "10.0")), "gpu-arch-missing")
     assert "no kernels for compute_80, sm_100; found sm_80, sm_90, compute_90" in message
+    assert "audit.library-archs" in message
 
 
 @pytest.mark.parametrize(
@@ -102,8 +103,9 @@ def test_a_named_library_must_exist_and_hold_kernels(audit, kernels, plain):
 @pytest.mark.parametrize("cuda", ["cu130", "cpu"])
 def test_a_shared_runtime_of_another_major_fails(audit, cuda_compiler, cuda):
     files = {LIBRARY: cuda_compiler.nvcc(KERNEL, "-arch=sm_80", "-cudart=shared", cuda="cu129")}
-    assert audit(files, cuda="cu126").findings == ()
-    assert "links libcudart.so.12" in only(audit(files, cuda=cuda), "cuda-major")
+    assert codes(audit(files, cuda="cu126")) == ["toolkit-library"]
+    major, _ = audit(files, cuda=cuda).errors
+    assert (major.code, "links libcudart.so.12" in major.message) == ("cuda-major", True)
 
 
 @pytest.mark.parametrize(

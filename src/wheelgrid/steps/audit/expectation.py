@@ -18,6 +18,11 @@ class Expectation:
     arch: str | None = None
     framework: Path | None = None
     dependencies: tuple[Path, ...] = ()
+    # Whether those are all that the wheel and the framework require, as they are in a run.
+    resolved: bool = False
+    # The files of the checkout that the wheel was built from, and the package's folder in it.
+    checkout: tuple[str, ...] = ()
+    package_path: str = "."
     # The folder that the framework is installed in, if there is one: inflating it again takes seconds.
     framework_site: Path | None = None
     # For a glob, the fewer architectures that the matching libraries serve.

@@ -29,7 +29,8 @@ def check_gpu(wheel: Contents, expectation: Expectation) -> Iterator[Finding]:
         if member not in wheel.libraries:
             loose |= dict.fromkeys(code.targets)
         elif code.targets and (missing := _missing(required, code.targets)):
-            yield finding("gpu-arch-missing", f"{member} has {missing}", member)
+            declare = f'If that is on purpose, list its architectures in audit.library-archs: "{member}" = [...].'
+            yield finding("gpu-arch-missing", f"{member} has {missing} {declare}", member)
     # Cubin and PTX files hold one target each, so they count together, and only where they are all there is.
     only_loose = loose and not any(wheel.gpu_code[m].targets for m in wheel.gpu_code if m in wheel.libraries)
     if only_loose and (missing := _missing(expectation.gpu_archs, list(loose))):

@@ -4,7 +4,15 @@ from collections.abc import Iterator
 
 from wheelgrid.base.words import listing
 from wheelgrid.model.findings import Finding, finding
-from wheelgrid.steps.audit.known import DRIVER, FRAMEWORK_LIBRARIES, PLATFORM, framework_family, library_stem
+from wheelgrid.steps.audit.known import (
+    DRIVER,
+    FRAMEWORK_LIBRARIES,
+    SYSTEM,
+    framework_family,
+    has_interface,
+    library_stem,
+)
+from wheelgrid.steps.audit.readers.archive import installed_path
 from wheelgrid.steps.audit.readers.contents import Contents
 from wheelgrid.steps.audit.readers.elf import Library
 from wheelgrid.steps.audit.readers.exports import Provider, library_names
@@ -12,6 +20,7 @@ from wheelgrid.steps.audit.readers.exports import Provider, library_names
 # Search paths that mean the same on a user's machine as on the builder.
 _PORTABLE_PATHS = ("$ORIGIN", "${ORIGIN}", "/lib", "/usr/lib", "/usr/local/lib", "/usr/local/cuda")
 _SAMPLED_SYMBOLS = 200
+_STUB_BYTES = 200
 
 
 def check_libraries(wheel: Contents, framework: Provider | None) -> Iterator[Finding]:
@@ -25,10 +34,22 @@ def check_libraries(wheel: Contents, framework: Provider | None) -> Iterator[Fin
         elif (owner := _owner(stems, library, framework)) and not _is(wheel.name, owner):
             message = f"{member} is a copy of a library of {owner}; a process would load both."
             yield finding("bundled-framework", message, member)
-        if paths := [path for path in library.search_paths if not path.startswith(_PORTABLE_PATHS)]:
+        if library.executable_stack:
+            message = f"{member} asks for an executable stack, which glibc 2.41 and later refuse to load."
+            yield finding("executable-stack", f"{message} Link it with -Wl,-z,noexecstack.", member)
+        if stubs := [path for path in library.search_paths if path.rstrip("/").endswith(("/stubs", "/stub"))]:
+            message = f"{member} searches {listing(stubs)}, so a stub could load in the driver's place."
+            yield finding("stub-rpath", f"{message} Name that folder with -L only, not with -rpath.", member)
+        elif paths := [path for path in library.search_paths if not path.startswith(_PORTABLE_PATHS)]:
             yield finding("build-rpath", f"{member} searches the builder's folders: {listing(paths)}.", member)
+    if framework and not _is(wheel.name, framework.name):
+        # Packages that share a namespace each bring its __init__.py, which is empty or nearly so.
+        code = [*wheel.scripts, *wheel.libraries]
+        if shared := [member for member in code if framework.files.get(installed_path(member), 0) > _STUB_BYTES]:
+            message = f"Installing the wheel overwrites files of {framework.name}: {listing(shared)}."
+            yield finding("file-conflict", message, shared[0])
     declared = [wheel.name, *(requirement.name for requirement in wheel.requirements)]
-    for name in [framework.name] if framework else _linked_frameworks(wheel):
+    for name in [framework.name] if framework else wheel.linked_frameworks:
         if not any(_is(distribution, name) for distribution in declared):
             message = f"The wheel is built against {name}, but its metadata does not require it."
             yield finding("framework-undeclared", message)
@@ -38,17 +59,13 @@ def _is(distribution: str, framework: str) -> bool:
     return framework_family(distribution) == framework_family(framework)
 
 
-def _linked_frameworks(wheel: Contents) -> list[str]:
-    stems = {library_stem(name) for library in wheel.libraries.values() for name in library.needed}
-    return sorted({FRAMEWORK_LIBRARIES[stem] for stem in stems & FRAMEWORK_LIBRARIES.keys()})
-
-
 def _owner(stems: set[str], library: Library, framework: Provider | None) -> str | None:
     """The framework that this library was copied from, if any."""
     if known := stems & FRAMEWORK_LIBRARIES.keys():
         return FRAMEWORK_LIBRARIES[min(known)]
     # A framework carries copies of other projects' runtimes too, and a wheel may have its own.
-    if not framework or stems & PLATFORM or not stems & set(map(library_stem, framework.exports.libraries)):
+    runtime = stems & set(map(library_stem, SYSTEM)) or any(map(has_interface, stems))
+    if not framework or runtime or not stems & set(map(library_stem, framework.exports.libraries)):
         return None
     # A shared name such as libcommon or _C proves nothing, so the symbols must agree as well.
     sample = sorted(symbol for symbol in library.exports if not symbol.startswith("PyInit_"))

@@ -1,41 +1,44 @@
-"""Whether each library will find the libraries and the symbols that it needs."""
+"""Whether each library will find the symbols that it needs."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from itertools import islice
 
 from wheelgrid.base.words import listing
 from wheelgrid.model.findings import Finding, finding
-from wheelgrid.steps.audit.known import PLATFORM, interface_has, is_python_symbol, library_stem
-from wheelgrid.steps.audit.readers.contents import Contents
+from wheelgrid.steps.audit.known import TOOLKIT, USUAL, has_interface, interface_has, is_python_symbol, is_system
 from wheelgrid.steps.audit.readers.demangle import demangle
-from wheelgrid.steps.audit.readers.elf import Library
+from wheelgrid.steps.audit.readers.elf import Library, Version
 from wheelgrid.steps.audit.readers.exports import Provider, library_names, system_symbols
+from wheelgrid.steps.audit.scope import Scope
 
 _MAX_EXPLAINED = 200
 _MAX_OVERLOADS = 50
+_OF_GPU_PADDLE = re.compile(r"GetExternalErrorMsg|(?i:cuda|gpu)")
 _NEW_STRING = "std::__cxx11::basic_string<char, std::char_traits<char>, std::allocator<char> >"
 _OLD_STRING = "std::basic_string<char, std::char_traits<char>, std::allocator<char> >"
 
 
-def check_symbols(wheel: Contents, framework: Provider | None, dependencies: Sequence[Provider]) -> Iterator[Finding]:
-    scope = _Scope(wheel, framework, dependencies)
-    for member, library in wheel.libraries.items():
-        outside = [name for name in library.needed if not scope.has_library(name)]
-        if missing := [name for name in outside if scope.should_have(name)]:
-            message = f"{member} links {listing(missing)}, which is not in {scope.description}."
-            yield finding("library-missing", message, member)
-        unresolved = scope.unresolved(library)
+def check_symbols(scope: Scope, reported: Collection[str | None]) -> Iterator[Finding]:
+    """Yields a finding for what nothing defines. Members in `reported` are known to lack a library."""
+    for member, library in scope.wheel.libraries.items():
+        unseen = [name for name in library.needed if not is_system(name) and not scope.has_library(name)]
+        outside = [name for name in unseen if not has_interface(name) and not USUAL.fullmatch(name)]
+        unresolved = _unresolved(scope, member)
         failed = [
             symbol
             for symbol in unresolved
-            if framework and (not _may_come_from(outside, library, symbol) or scope.knows_namespace_of(symbol))
+            if (scope.framework or scope.resolved)
+            and (not _may_come_from(outside, library, symbol) or _in_namespace_of(scope.framework, symbol))
         ]
         if failed:
             yield from _explain(member, failed, scope)
+        elif versions := [f"{v.name} of {v.library}" for v in library.versions if _lacks_version(scope, v)]:
+            message = f"{member} needs version {listing(versions)}: the copy in {scope.description} is older."
+            yield finding("undefined-symbol", message, member)
         unchecked = sorted(set(unresolved) - set(failed))
-        if not missing and (unchecked or outside):
-            yield finding("symbols-unchecked", _why_unchecked(member, unchecked, outside, scope), member)
+        if member not in reported and (unchecked or outside or any(map(TOOLKIT.match, unseen))):
+            yield finding("symbols-unchecked", _why_unchecked(member, unchecked, unseen, scope), member)
 
 
 def _may_come_from(outside: list[str], library: Library, symbol: str) -> bool:
@@ -46,84 +49,64 @@ def _may_come_from(outside: list[str], library: Library, symbol: str) -> bool:
     return bool(set(outside) - {version.library for version in library.versions})
 
 
-class _Scope:
-    """Everything that a process which imports the wheel can draw on."""
+def _lacks_version(scope: Scope, version: Version) -> bool:
+    if version.optional or is_system(version.library):
+        return False
+    # The loader lets a library with no versions at all pass.
+    if version.library in scope.members:
+        copies = [lib for m, lib in scope.wheel.libraries.items() if version.library in library_names(m, lib)]
+        return bool(copies) and all(c.defined_versions and version.name not in c.defined_versions for c in copies)
+    provider = scope.provider_of(version.library)
+    defined = list(provider.exports.starting_with(f"{version.library}@")) if provider else []
+    return bool(defined) and f"{version.library}@{version.name}" not in defined
 
-    def __init__(self, wheel: Contents, framework: Provider | None, dependencies: Sequence[Provider]) -> None:
-        self.framework = framework
-        self.providers = [framework, *dependencies] if framework else list(dependencies)
-        self.description = f"{framework.name + ', ' if framework else ''}the wheel or its dependencies"
-        self._libraries = list(wheel.libraries.values())
-        self._links: dict[str, Sequence[str]] = {
-            **{member.rpartition("/")[2]: () for member in wheel.malformed},
-            **{
-                name: library.needed
-                for member, library in wheel.libraries.items()
-                for name in library_names(member, library)
-            },
-        }
-        given = {provider.name for provider in self.providers}
-        self._complete = all(need.marker or need.name in given for need in wheel.requirements)
 
-    def has_library(self, name: str) -> bool:
-        return (
-            name in self._links
-            or library_stem(name) in PLATFORM
-            or name.startswith("libpython3")
-            or any(name in provider.exports.libraries for provider in self.providers)
-        )
-
-    def should_have(self, name: str) -> bool:
-        """Whether a library's absence is a fault. One like libibverbs.so.1 may be the system's."""
-        return self.framework is not None and self._complete and name.endswith(".so")
-
-    def unresolved(self, library: Library) -> list[str]:
-        # A versioned symbol names the library that the linker found it in, whatever the CPU.
-        symbols = {
-            symbol
-            for symbol, version in library.imports.items()
-            if not is_python_symbol(symbol) and not (version and self._is_out_of_sight(version.library))
-        }
-        for own in self._libraries:
+def _unresolved(scope: Scope, member: str) -> list[str]:
+    wheel, library = scope.wheel, scope.wheel.libraries[member]
+    # A versioned symbol names the library that the linker found it in, whatever the CPU.
+    in_sight = {name for name in library.needed if not is_system(name) and scope.has_library(name)}
+    symbols = {
+        symbol
+        for symbol, version in library.imports.items()
+        if not is_python_symbol(symbol) and (not version or version.library in in_sight)
+    }
+    if not symbols:
+        return []
+    links = scope.links(member)
+    # Python keeps each extension module's symbols to itself, so a module sees only what it links.
+    alone = member in wheel.extension_modules and not wheel.loads_libraries
+    for name, own in wheel.libraries.items():
+        if not alone or links & library_names(name, own):
             symbols -= own.exports
-        if symbols and self.framework:
-            symbols = {symbol for symbol in symbols if symbol not in self.framework.exports}
-        if symbols:
-            interfaces = self._loaded_with(library) & PLATFORM
-            symbols = {s for s in symbols if not any(interface_has(stem, s) for stem in interfaces)}
-        if symbols:
-            symbols -= system_symbols()
-        return sorted(s for s in symbols if not any(s in provider.exports for provider in self.providers))
+    if scope.framework:
+        symbols = {symbol for symbol in symbols if symbol not in scope.framework.exports}
+    interfaces = {name: scope.provider_of(name) for name in links if symbols and has_interface(name)}
 
-    def _is_out_of_sight(self, name: str) -> bool:
-        return library_stem(name) in PLATFORM or not self.has_library(name)
+    def is_defined(symbol: str) -> bool:
+        owners = [owner for name, owner in interfaces.items() if interface_has(name, symbol)]
+        if owners:
+            # Where a requirement brings the library, its release may be older than the builder's toolkit.
+            return any(owner is None or symbol in owner.exports for owner in owners)
+        return symbol in system_symbols() or any(symbol in provider.exports for provider in scope.providers)
 
-    def _loaded_with(self, library: Library) -> set[str]:
-        """The stems of what a library links, directly or through the wheel and the framework."""
-        links = {**(self.framework.exports.libraries if self.framework else {}), **self._links}
-        seen: set[str] = set()
-        waiting = list(library.needed)
-        while waiting:
-            if (name := waiting.pop()) not in seen:
-                seen.add(name)
-                waiting.extend(links.get(name, ()))
-        return set(map(library_stem, seen))
+    return sorted(symbol for symbol in symbols if not is_defined(symbol))
 
-    def knows_namespace_of(self, symbol: str) -> bool:
-        """Whether the symbol is in one of the framework's C++ namespaces."""
-        match = re.match(r"_Z(?:T[VIS])?NK?([0-9]{1,3})", symbol)
-        if not match or not self.framework:
-            return False
-        namespace = symbol[match.start(1) : match.end() + int(match[1])]
-        return any(self.framework.exports.starting_with(f"_ZN{namespace}"))
 
-    def overloads(self, symbol: str) -> list[str]:
-        """Symbols of the same name, whatever their parameters and ABI tags."""
-        if not (prefix := _name_prefix(symbol)):
-            return []
-        own = (s for library in self._libraries for s in library.exports if s.startswith(prefix))
-        offered = (provider.exports.starting_with(prefix) for provider in self.providers)
-        return [found for source in (sorted(own), *offered) for found in islice(source, _MAX_OVERLOADS)]
+def _in_namespace_of(framework: Provider | None, symbol: str) -> bool:
+    match = re.match(r"_Z(?:T[VIS])?NK?([0-9]{1,3})", symbol)
+    if not match or not framework:
+        return False
+    namespace = symbol[match.start(1) : match.end() + int(match[1])]
+    return any(framework.exports.starting_with(f"_ZN{namespace}"))
+
+
+def _overloads(scope: Scope, symbol: str) -> list[str]:
+    """Symbols of the same name, whatever their parameters and ABI tags."""
+    if not (prefix := _name_prefix(symbol)):
+        return []
+    own = (s for library in scope.wheel.libraries.values() for s in library.exports if s.startswith(prefix))
+    offered = (provider.exports.starting_with(prefix) for provider in scope.providers)
+    return [found for source in (sorted(own), *offered) for found in islice(source, _MAX_OVERLOADS)]
 
 
 def _name_prefix(symbol: str) -> str | None:
@@ -139,8 +122,8 @@ def _name_prefix(symbol: str) -> str | None:
     return symbol[: end + 2 if constructor else end]
 
 
-def _explain(member: str, symbols: list[str], scope: _Scope) -> Iterator[Finding]:
-    overloads = {symbol: scope.overloads(symbol) for symbol in symbols[:_MAX_EXPLAINED]}
+def _explain(member: str, symbols: list[str], scope: Scope) -> Iterator[Finding]:
+    overloads = {symbol: _overloads(scope, symbol) for symbol in symbols[:_MAX_EXPLAINED]}
     names = demangle(sorted({*symbols, *(found for group in overloads.values() for found in group)}))
     other_abi = [
         symbol
@@ -167,7 +150,12 @@ def _explain(member: str, symbols: list[str], scope: _Scope) -> Iterator[Finding
             for found in overloads.get(symbol, ())
             if names[found].partition("(")[0] == names[symbol].partition("(")[0]
         ]
-        if similar:
+        unlinked = [m for m, own in scope.wheel.libraries.items() if not own.exports.isdisjoint(rest)]
+        if unlinked:
+            message = f"{member} needs {listing(_short(names[s]) for s in rest)}, but does not link {unlinked[0]}."
+        elif scope.framework and scope.framework.name == "paddlepaddle" and any(map(_OF_GPU_PADDLE.search, rest)):
+            message += " This is CPU Paddle, and a CUDA cell needs the GPU build: paddlepaddle-gpu."
+        elif similar:
             message += f" There is {_short(similar[0])}, so it may be built against another version."
         yield finding("undefined-symbol", message, member)
 
@@ -181,7 +169,7 @@ def _without_abi(name: str) -> str:
     return re.sub(r"\[abi:cxx11\]|__cxx11::| ", "", plain)
 
 
-def _why_unchecked(member: str, symbols: list[str], outside: list[str], scope: _Scope) -> str:
+def _why_unchecked(member: str, symbols: list[str], outside: list[str], scope: Scope) -> str:
     reasons = [] if scope.framework else ["no framework was given"]
     if outside:
         reasons.append(f"it links {listing(outside)}, which must come from elsewhere")

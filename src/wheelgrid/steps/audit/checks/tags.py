@@ -3,15 +3,19 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.tags import compatible_tags, cpython_tags
 
 from wheelgrid.base.words import listing
 from wheelgrid.model.axes import python_tag
 from wheelgrid.model.findings import Finding, finding
 from wheelgrid.steps.audit.expectation import Expectation
-from wheelgrid.steps.audit.known import is_python_symbol
+from wheelgrid.steps.audit.known import is_python_symbol, is_system
+from wheelgrid.steps.audit.manylinux import newest_versions, version_number
 from wheelgrid.steps.audit.readers.contents import Contents
+from wheelgrid.steps.audit.readers.demangle import demangle
 
 _PLATFORM = re.compile(r"(linux|manylinux(?:1|2010|2014)|(?:many|musl)linux_([0-9]{1,3})_([0-9]{1,3}))_(.+)")
 _OLD_MANYLINUX = {"manylinux1": (2, 5), "manylinux2010": (2, 12), "manylinux2014": (2, 17)}
@@ -20,7 +24,7 @@ _MODULE = re.compile(r"(.+?)(?:\.cpython-(3[0-9]+t?)[dm]*-[^./]+|\.abi3)?\.so")
 
 def check_tags(wheel: Contents, expectation: Expectation) -> Iterator[Finding]:
     yield from _check_platform(wheel, expectation.arch)
-    yield from _check_glibc(wheel)
+    yield from _check_manylinux(wheel)
     if expectation.python:
         yield from _check_installs_on(wheel, expectation.python)
     yield from _check_modules(wheel, expectation.python)
@@ -48,7 +52,7 @@ def _check_platform(wheel: Contents, arch: str | None) -> Iterator[Finding]:
             yield finding("machine", message, member)
 
 
-def _check_glibc(wheel: Contents) -> Iterator[Finding]:
+def _check_manylinux(wheel: Contents) -> Iterator[Finding]:
     claims = {
         _OLD_MANYLINUX.get(match[1]) or (int(match[2]), int(match[3])): match[0]
         for match in map(_PLATFORM.fullmatch, _platforms(wheel))
@@ -56,21 +60,39 @@ def _check_glibc(wheel: Contents) -> Iterator[Finding]:
     }
     if not claims:
         return
+    oldest = min(claims)
     for member, library in wheel.libraries.items():
-        needs = {
-            (int(match[1]), int(match[2])): version
-            for version in library.versions
-            if not version.optional and (match := re.match(r"GLIBC_([0-9]{1,3})\.([0-9]{1,3})", version.name))
-        }
-        if needs and (newest := max(needs)) > (oldest := min(claims)):
+        for family, limit in newest_versions(oldest, library.machine).items():
+            needs = {
+                number: version
+                for version in library.versions
+                if not version.optional
+                and is_system(version.library)
+                and (number := version_number(family, version.name))
+            }
+            if not needs or (newest := max(needs)) <= limit:
+                continue
             users = sorted(symbol for symbol, version in library.imports.items() if version == needs[newest])
-            reason = f" for {listing(users, 3)}" if users else ""
-            yield finding(
-                "glibc",
-                f"{member} needs glibc {newest[0]}.{newest[1]}{reason}, "
-                f"but the tag {claims[oldest]} promises to run on {oldest[0]}.{oldest[1]}.",
-                member,
+            reason = (
+                f" for {listing([*map(_without_parameters, demangle(users[:3]).values()), *users[3:]], 3)}"
+                if users
+                else ""
             )
+            needed, allowed = (".".join(map(str, number)) for number in (newest, limit))
+            if family == "GLIBC":
+                message = (
+                    f"{member} needs glibc {needed}{reason}, but the tag {claims[oldest]} promises to run on {allowed}."
+                )
+                yield finding("glibc", message, member)
+            else:
+                message = (
+                    f"{member} needs {family}_{needed}{reason}, but the tag {claims[oldest]} allows only {allowed}."
+                )
+                yield finding("manylinux", message, member)
+
+
+def _without_parameters(name: str) -> str:
+    return re.sub(r"<.*>|\(.*", "", name)[:100]
 
 
 def _check_installs_on(wheel: Contents, python: str) -> Iterator[Finding]:
@@ -81,6 +103,10 @@ def _check_installs_on(wheel: Contents, python: str) -> Iterator[Finding]:
     }
     if not accepted & wheel.tags:
         yield finding("python-tag", f"The wheel is tagged {_claim(wheel)}, which Python {python} cannot install.")
+    with suppress(InvalidSpecifier):
+        allowed = SpecifierSet(wheel.requires_python[:1000])
+        if not any(f"{python.rstrip('t')}.{patch}" in allowed for patch in range(40)):
+            yield finding("python-tag", f"The wheel requires Python {allowed}, so pip refuses it on {python}.")
 
 
 def _claim(wheel: Contents) -> str:
@@ -99,11 +125,10 @@ def _exact_abis(wheel: Contents) -> set[str]:
 def _check_stable_abi(wheel: Contents) -> Iterator[Finding]:
     if _exact_abis(wheel):
         return
-    for member, library in wheel.libraries.items():
-        match = _MODULE.fullmatch(member)
-        if not match or match[2] or f"PyInit_{match[1].rpartition('/')[2]}" not in library.exports:
+    for member in wheel.extension_modules:
+        if not (match := _MODULE.fullmatch(member)) or match[2]:
             continue
-        if unstable := sorted(set(filter(is_python_symbol, library.imports)) - _stable_symbols()):
+        if unstable := sorted(set(filter(is_python_symbol, wheel.libraries[member].imports)) - _stable_symbols()):
             yield finding(
                 "stable-abi",
                 f"{member} uses {listing(unstable)} from outside Python's stable ABI, "

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import tempfile
 import zipfile
 import zlib
@@ -67,6 +68,11 @@ def _check_limits(members: list[zipfile.ZipInfo], size: int) -> None:
             raise MalformedError(f"{member.filename!r} is encrypted")
         if not member.filename or not 0 <= member.header_offset < size:
             raise MalformedError("its list of files is damaged")
+
+
+def installed_path(member: str) -> str:
+    """Returns where a member lands, relative to site-packages. One that lands elsewhere keeps its name."""
+    return re.sub(r"^[^/]+\.data/(pure|plat)lib/", "", member)
 
 
 def chunks(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]:

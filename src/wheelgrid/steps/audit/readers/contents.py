@@ -5,11 +5,12 @@ import csv
 import hashlib
 import zipfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from email.message import Message
 from email.parser import HeaderParser
+from functools import cached_property
 from io import StringIO
 from itertools import chain
 from pathlib import Path
@@ -21,11 +22,14 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
 from wheelgrid.base.errors import CellError
+from wheelgrid.steps.audit.known import FRAMEWORK_LIBRARIES, library_stem
 from wheelgrid.steps.audit.readers import elf, fatbin
-from wheelgrid.steps.audit.readers.archive import chunks, map_members, open_wheel, unpacked
+from wheelgrid.steps.audit.readers.archive import chunks, installed_path, map_members, open_wheel, unpacked
 from wheelgrid.steps.audit.readers.binary import MalformedError, Window
+from wheelgrid.steps.audit.readers.script import Script, read_script
 
 MAX_METADATA_BYTES = 64_000_000
+MAX_SCRIPT_BYTES = 1_000_000
 # The wheel format forbids weaker ones.
 HASHES = ("sha256", "sha384", "sha512", "sha3_256", "sha3_384", "sha3_512", "blake2b", "blake2s")
 
@@ -41,6 +45,9 @@ class Contents:
     declared_version: str
     declared_tags: tuple[str, ...]
     requirements: tuple[Requirement, ...]
+    requires_python: str
+    # The text of entry_points.txt.
+    entry_points: str
     # By member, as RECORD writes them: "sha256=...".
     recorded_hashes: dict[str, str]
     hashes: dict[str, str]
@@ -49,15 +56,38 @@ class Contents:
     gpu_code: dict[str, fatbin.GpuCode]
     # Why each of these binaries could not be read.
     malformed: dict[str, str]
+    scripts: dict[str, Script]
+
+    @property
+    def linked_frameworks(self) -> list[str]:
+        stems = {library_stem(name) for library in self.libraries.values() for name in library.needed}
+        return sorted({FRAMEWORK_LIBRARIES[stem] for stem in stems & FRAMEWORK_LIBRARIES.keys()})
+
+    @cached_property
+    def loads_libraries(self) -> bool:
+        """Whether its Python code loads libraries by hand, and so may make up for a search path."""
+        return any(script.loads_libraries for script in self.scripts.values())
+
+    @cached_property
+    def extension_modules(self) -> list[str]:
+        """The libraries that `import` can load."""
+        return [
+            member
+            for member, library in self.libraries.items()
+            for name in [member.rpartition("/")[2].partition(".")[0]]
+            if member.endswith(".so") and not library.exports.isdisjoint([f"PyInit_{name}", f"PyModExport_{name}"])
+        ]
 
 
-class _Binary(NamedTuple):
+class _Found(NamedTuple):
     library: elf.Library | None = None
     gpu_code: fatbin.GpuCode | None = None
     problem: str | None = None
+    script: Script | None = None
 
 
-def read_wheel(path: Path) -> Contents:
+def read_wheel(path: Path, python: str | None = None) -> Contents:
+    """Reads the wheel, and its Python files by the grammar of `python`."""
     with open_wheel(path) as archive:
         try:
             name, version, _, tags = parse_wheel_filename(path.name)
@@ -72,8 +102,10 @@ def read_wheel(path: Path) -> Contents:
         metadata = _read_headers(archive, f"{dist_info}/METADATA")
         declared_tags = _read_headers(archive, f"{dist_info}/WHEEL").get_all("Tag", [])
         record = _read_record(archive, f"{dist_info}/RECORD")
-        results = map_members(lambda member: _read_member(archive, member, record), members)
-    binaries = {member: binary for member, (_, binary) in zip(names, results, strict=True)}
+        entry_file = f"{dist_info}/entry_points.txt"
+        entry_points = _read_text(archive, entry_file) if entry_file in names else ""
+        results = map_members(lambda member: _read_member(archive, member, record, python), members)
+    by_member = {member: found for member, (_, found) in zip(names, results, strict=True)}
     return Contents(
         name=name,
         version=version,
@@ -82,12 +114,15 @@ def read_wheel(path: Path) -> Contents:
         declared_name=metadata.get("Name", "").strip(),
         declared_version=metadata.get("Version", "").strip(),
         declared_tags=tuple(tag.strip() for tag in declared_tags),
-        requirements=tuple(_requirements(metadata)),
+        requirements=read_requirements(metadata.get_all("Requires-Dist", [])),
+        requires_python=metadata.get("Requires-Python", ""),
+        entry_points=entry_points,
         recorded_hashes=record,
         hashes={member: digest for member, (digest, _) in zip(names, results, strict=True)},
-        libraries={member: binary.library for member, binary in binaries.items() if binary.library},
-        gpu_code={member: binary.gpu_code for member, binary in binaries.items() if binary.gpu_code},
-        malformed={member: binary.problem for member, binary in binaries.items() if binary.problem},
+        libraries={member: found.library for member, found in by_member.items() if found.library},
+        gpu_code={member: found.gpu_code for member, found in by_member.items() if found.gpu_code},
+        malformed={member: found.problem for member, found in by_member.items() if found.problem},
+        scripts={member: found.script for member, found in by_member.items() if found.script},
     )
 
 
@@ -129,16 +164,19 @@ def _read_record(archive: zipfile.ZipFile, name: str) -> dict[str, str]:
     return {row[0]: row[1].rstrip("=") if len(row) > 1 else "" for row in rows}
 
 
-def _requirements(metadata: Message) -> Iterator[Requirement]:
-    for line in metadata.get_all("Requires-Dist", []):
-        # The resolver reports a bad one, with more to say about it.
+def read_requirements(lines: Iterable[str]) -> tuple[Requirement, ...]:
+    """Returns the requirements, with canonical names. The resolver reports a bad one, with more to say about it."""
+    requirements = []
+    for line in lines:
         with suppress(InvalidRequirement, RecursionError):
-            requirement = Requirement(line)
-            requirement.name = canonicalize_name(requirement.name)
-            yield requirement
+            requirements.append(Requirement(line))
+            requirements[-1].name = canonicalize_name(requirements[-1].name)
+    return tuple(requirements)
 
 
-def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, record: dict[str, str]) -> tuple[str, _Binary]:
+def _read_member(
+    archive: zipfile.ZipFile, member: zipfile.ZipInfo, record: dict[str, str], python: str | None
+) -> tuple[str, _Found]:
     recorded = record.get(member.filename, "").partition("=")[0]
     digest = hashlib.new(recorded if recorded in HASHES else "sha256")
 
@@ -149,18 +187,20 @@ def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, record: dict
 
     content = hashed()
     first = next(content, b"")
-    binary = _Binary()
+    found = _Found()
     if first.startswith((elf.MAGIC, fatbin.MAGIC)) or member.filename.endswith(".ptx"):
         with unpacked(chain([first], content), member.file_size) as file:
             try:
-                binary = _read_binary(file)
+                found = _read_binary(file)
             except MalformedError as error:
-                binary = _Binary(problem=str(error))
+                found = _Found(problem=str(error))
+    elif member.filename.endswith(".py") and member.file_size <= MAX_SCRIPT_BYTES:
+        found = _Found(script=read_script(b"".join([first, *content]), installed_path(member.filename), python))
     elif member.filename.endswith(".so") and not _stands_for_a_link(first):
-        binary = _Binary(problem="it is not an ELF file")
+        found = _Found(problem="it is not an ELF file")
     for _ in content:
         pass
-    return f"{digest.name}={base64.urlsafe_b64encode(digest.digest()).decode().rstrip('=')}", binary
+    return f"{digest.name}={base64.urlsafe_b64encode(digest.digest()).decode().rstrip('=')}", found
 
 
 def _stands_for_a_link(start: bytes) -> bool:
@@ -168,14 +208,14 @@ def _stands_for_a_link(start: bytes) -> bool:
     return b".so" in start and b"\0" not in start
 
 
-def _read_binary(file: Window) -> _Binary:
+def _read_binary(file: Window) -> _Found:
     if file.head(4) == fatbin.MAGIC:
-        return _Binary(gpu_code=fatbin.read_fatbins(file))
+        return _Found(gpu_code=fatbin.read_fatbins(file))
     if file.head(4) != elf.MAGIC:
-        return _Binary(gpu_code=fatbin.read_ptx_file(file))
+        return _Found(gpu_code=fatbin.read_ptx_file(file))
     binary = elf.Elf(file)
     if binary.machine in elf.GPU_MACHINES:
-        return _Binary(gpu_code=fatbin.read_cubin_file(binary) if binary.machine == "cuda" else None)
+        return _Found(gpu_code=fatbin.read_cubin_file(binary) if binary.machine == "cuda" else None)
     section = binary.named(".nv_fatbin")
     gpu_code = fatbin.read_fatbins(section, binary.named("__nv_relfatbin")) if section else None
-    return _Binary(binary.library(), gpu_code)
+    return _Found(binary.library(), gpu_code)

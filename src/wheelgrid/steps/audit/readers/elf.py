@@ -14,15 +14,20 @@ GPU_MACHINES = ("cuda", "amdgpu")
 _MACHINES = {3: "i686", 21: "ppc64le", 22: "s390x", 40: "armv7l", 62: "x86_64", 183: "aarch64"}
 _MACHINES |= {190: "cuda", 224: "amdgpu", 243: "riscv64"}
 
-_HEADER = struct.Struct("<4xBBxxB7xHHI16xQI6xHHH")
+_HEADER = struct.Struct("<4xBBxxB7xHHI8xQQI4xHHHH")
 _SECTION = struct.Struct("<II16xQQI20x")
+_SEGMENT = struct.Struct("<II48x")
 _SYMBOL = struct.Struct("<IBBH16x")
 _DYNAMIC = struct.Struct("<qQ")
 _VERSION_INDEX = struct.Struct("<H")
 _VERSION_FILE = struct.Struct("<2xHIII")
 _VERSION = struct.Struct("<4xHHII")
+_DEFINITION = struct.Struct("<12xII")
+_NAME = struct.Struct("<I")
 
 _ET_DYN = 3
+_PT_INTERP, _PT_GNU_STACK, _PF_X = 3, 0x6474E551, 1
+_SHT_VERDEF = 0x6FFFFFFD
 _SHT_DYNAMIC, _SHT_NOBITS, _SHT_DYNSYM, _SHT_VERNEED, _SHT_VERSYM = 6, 8, 11, 0x6FFFFFFE, 0x6FFFFFFF
 _DT_NULL, _DT_NEEDED, _DT_SONAME, _DT_RPATH, _DT_RUNPATH = 0, 1, 14, 15, 29
 _STB_LOCAL, _STB_GLOBAL = 0, 1
@@ -55,7 +60,12 @@ class Library:
     soname: str | None
     needed: tuple[str, ...]
     search_paths: tuple[str, ...]
+    # An RPATH also serves the libraries that this one loads; a RUNPATH does not.
+    has_runpath: bool
+    # Whether loading it into a process would make the stack executable.
+    executable_stack: bool
     versions: tuple[Version, ...]
+    defined_versions: frozenset[str]
     # Weak references are left out: they may stay unresolved.
     imports: dict[str, Version | None]
     exports: frozenset[str]
@@ -64,9 +74,9 @@ class Library:
 class Elf:
     def __init__(self, file: Window) -> None:
         self._file = file
-        bits, order, self.abi, kind, machine, self.version, table, self.flags, entry_size, count, names = file.unpack(
-            _HEADER, 0, "the ELF header"
-        )
+        header = file.unpack(_HEADER, 0, "the ELF header")
+        bits, order, self.abi, kind, machine, self.version, self._segment_table, table = header[:8]
+        self.flags, self._segment_count, entry_size, count, names = header[8:]
         if bits not in (1, 2) or order not in (1, 2):
             raise MalformedError("its ELF header is damaged")
         self.machine = _MACHINES.get(machine, f"machine {machine}") if order == 1 else "a big-endian machine"
@@ -103,16 +113,39 @@ class Elf:
         dynamic = list(self._dynamic_names())
         versions = dict(self._versions())
         imports, exports = self._symbols(versions)
-        paths = (value for tag, value in dynamic if tag in (_DT_RPATH, _DT_RUNPATH))
+        runpaths = [value for tag, value in dynamic if tag == _DT_RUNPATH]
+        paths = runpaths or [value for tag, value in dynamic if tag == _DT_RPATH]
         return Library(
             machine=self.machine,
             soname=next((value for tag, value in dynamic if tag == _DT_SONAME), None),
             needed=tuple(value for tag, value in dynamic if tag == _DT_NEEDED),
             search_paths=tuple(path for value in paths for path in value.split(":") if path),
+            has_runpath=bool(runpaths),
+            executable_stack=self._asks_for_executable_stack(),
             versions=tuple(versions.values()),
+            defined_versions=frozenset(self._defined_versions()),
             imports=imports,
             exports=exports,
         )
+
+    def _asks_for_executable_stack(self) -> bool:
+        if not self._first(_SHT_DYNAMIC):
+            return False
+        table = self._file.part(self._segment_table, self._segment_count * _SEGMENT.size, "the program header table")
+        flags = dict(_rows(table, _SEGMENT))
+        # A program gets the stack that it asks for. With no header, the default is executable on x86 but not on ARM.
+        return _PT_INTERP not in flags and bool(flags.get(_PT_GNU_STACK, self.machine == "x86_64") & _PF_X)
+
+    def _defined_versions(self) -> Iterator[str]:
+        if not (section := self._first(_SHT_VERDEF)):
+            return
+        table, strings, offset, step = self.content(section), self._strings(section), 0, 1
+        while step:
+            first_name, step = table.unpack(_DEFINITION, offset, "the version table")
+            if 0 < step < _DEFINITION.size:
+                raise MalformedError("its version table is damaged")
+            yield strings.at(*table.unpack(_NAME, offset + first_name, "the version table"))
+            offset += step
 
     def _first(self, kind: int) -> Section | None:
         return next((section for section in self.sections if section.kind == kind), None)

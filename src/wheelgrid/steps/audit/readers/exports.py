@@ -14,23 +14,26 @@ from pathlib import Path
 from typing import Self
 
 from filelock import FileLock
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from wheelgrid.base.errors import ConfigError, InfrastructureError
 from wheelgrid.base.files import replacing, sha256_of_value
+from wheelgrid.model.wheelfile import read_metadata
 from wheelgrid.steps.audit.known import SYSTEM
 from wheelgrid.steps.audit.readers import elf
-from wheelgrid.steps.audit.readers.archive import chunks, map_members, open_wheel, unpacked
+from wheelgrid.steps.audit.readers.archive import chunks, installed_path, map_members, open_wheel, unpacked
 from wheelgrid.steps.audit.readers.binary import MalformedError, Window
+from wheelgrid.steps.audit.readers.contents import read_requirements
 
-_FORMAT = 1
+_FORMAT = 2
 
 
 @dataclass(frozen=True)
 class Exports:
     # For each library, by file name and by soname, the libraries that it links.
     libraries: dict[str, list[str]]
-    # Sorted names, each ending in a zero byte. They are searched in place: a framework has
+    # Sorted symbols and LIBRARY@VERSION, each ending in a zero byte. They are searched in place: a framework has
     # hundreds of thousands, and making a set of them would take longer than the rest of an audit.
     table: bytes
 
@@ -41,6 +44,7 @@ class Exports:
         for member, library in libraries:
             links |= {name: list(library.needed) for name in library_names(member, library)}
             symbols |= library.exports
+            symbols |= {f"{name}@{v}" for name in library_names(member, library) for v in library.defined_versions}
         return cls(links, "\0".join([*sorted(symbols), ""]).encode("latin-1"))
 
     def __contains__(self, symbol: str) -> bool:
@@ -73,6 +77,20 @@ class Provider:
         self._path = path
         self._cache = cache
         self._site = site
+
+    @cached_property
+    def files(self) -> dict[str, int]:
+        """The size of each file that it installs, by its path from site-packages."""
+        with open_wheel(self._path) as archive:
+            return {installed_path(member.filename): member.file_size for member in archive.infolist()}
+
+    @cached_property
+    def library_files(self) -> frozenset[str]:
+        return frozenset(path.rpartition("/")[2] for path in self.files if ".so" in path and "/stubs/" not in path)
+
+    @cached_property
+    def requirements(self) -> tuple[Requirement, ...]:
+        return read_requirements(read_metadata(self._path, self._path.name).requires)
 
     @cached_property
     def exports(self) -> Exports:
@@ -157,8 +175,8 @@ def system_symbols() -> frozenset[str]:
     multiarch = sysconfig.get_config_var("MULTIARCH") or ""
     folders = [Path(root, sub) for root in ("/lib", "/usr/lib") for sub in (multiarch, "../lib64", "")]
     symbols: set[str] = set()
-    for stem in SYSTEM:
-        for path in (folder / f"{stem}.so.{number}" for folder in folders for number in (6, 2, 1, 0)):
+    for name in SYSTEM:
+        for path in (folder / name for folder in folders):
             with suppress(OSError):
                 if (library := _library_at(path)) and library.exports:
                     symbols |= library.exports

@@ -1,0 +1,108 @@
+"""Whether the loader will find each library that the wheel's libraries link."""
+
+import posixpath
+import re
+from collections import deque
+from collections.abc import Iterator
+
+from wheelgrid.base.words import listing
+from wheelgrid.model.findings import Finding, finding
+from wheelgrid.steps.audit.known import DESKTOP, TOOLKIT, USUAL, is_system, library_stem
+from wheelgrid.steps.audit.readers.archive import installed_path
+from wheelgrid.steps.audit.readers.contents import Contents
+from wheelgrid.steps.audit.scope import Scope
+
+_ORIGIN = re.compile(r"\$ORIGIN\b|\$\{ORIGIN\}")
+
+
+def check_loading(scope: Scope) -> Iterator[Finding]:
+    """Yields a finding for each library that a user would lack, or that the loader would not find."""
+    wheel = scope.wheel
+    linked = {scope.members.get(name) for library in wheel.libraries.values() for name in library.needed}
+    roots = [member for member in wheel.libraries if member in wheel.extension_modules or member not in linked]
+    places = {installed_path(member): member for member in wheel.libraries}
+    loads = {root: _load(wheel, places, root) for root in roots}
+    imported = {member for module in wheel.extension_modules for member in loads[module][0]}
+    for member in wheel.libraries:
+        # Any other library may be a plugin that is tried, and left where its needs are not met.
+        yield from _check_outside(scope, member, imported=member in imported, essential=len(roots) == 1)
+    # The loader takes a library that is already in the process, whoever brought it.
+    found = imported | {member for loaded, _ in loads.values() for member in loaded[1:]}
+    named = {word for script in wheel.scripts.values() for word in script.library_words}
+    for root, (_, lost) in loads.items():
+        for member, name in lost:
+            stem, target = library_stem(name), scope.members.get(name)
+            if not target or target in found or target in wheel.malformed or named & {stem, stem.removeprefix("lib")}:
+                continue
+            # A wheel with no Python code leaves the loading to someone else.
+            if (imported or wheel.scripts) and not is_system(name) and not scope.provider_of(name):
+                found.add(target)
+                certain = root in wheel.extension_modules and not wheel.loads_libraries
+                yield finding("library-unreachable", _why_unreachable(member, name, target), member, certain=certain)
+
+
+def _load(wheel: Contents, places: dict[str, str], root: str) -> tuple[list[str], list[tuple[str, str]]]:
+    """Does as the loader does. Returns the members that it loads, and who needs which name in vain."""
+    loaded, lost, names = [root], [], {wheel.libraries[root].soname}
+    waiting = deque([(root, list[str]())])
+    while waiting:
+        member, inherited = waiting.popleft()
+        library = wheel.libraries[member]
+        here = posixpath.dirname(installed_path(member)) or "."
+        own = [here + path[match.end() :] for path in library.search_paths if (match := _ORIGIN.match(path))]
+        folders = own if library.has_runpath else own + inherited
+        for name in library.needed:
+            if name in names:
+                continue
+            paths = [here + name[m.end() :]] if (m := _ORIGIN.match(name)) else [f"{path}/{name}" for path in folders]
+            target = next(filter(None, (places.get(posixpath.normpath(path)) for path in paths)), None)
+            if target is None:
+                lost.append((member, name))
+            elif target not in loaded:
+                loaded.append(target)
+                names |= {name, wheel.libraries[target].soname}
+                waiting.append((target, inherited if library.has_runpath else folders))
+    return loaded, lost
+
+
+def _why_unreachable(member: str, name: str, target: str) -> str:
+    if posixpath.basename(target) != name:
+        return f"{member} links {name}, but the wheel has it as {target}. The loader goes by the file's name."
+    folder = posixpath.relpath(
+        posixpath.dirname("/" + installed_path(target)), posixpath.dirname("/" + installed_path(member))
+    )
+    rpath = posixpath.join("$ORIGIN", folder).removesuffix("/.")
+    return f"{member} links {target}, but has no search path that leads there. Link it with -Wl,-rpath,'{rpath}'."
+
+
+def _check_outside(scope: Scope, member: str, *, imported: bool, essential: bool) -> Iterator[Finding]:
+    needed = [name for name in scope.wheel.libraries[member].needed if not _ORIGIN.match(name)]
+    if by_path := [name for name in needed if "/" in name]:
+        message = f"{member} links {listing(by_path)} by its path on the builder. Give that library a soname."
+        yield finding("library-missing", message, member, certain=imported or essential)
+    absent = [n for n in needed if "/" not in n and not is_system(n) and n not in DESKTOP and not scope.has_library(n)]
+    toolkit = [name for name in absent if TOOLKIT.match(name)]
+    # Whoever can import the framework has what the framework links.
+    theirs = scope.framework.exports.libraries.values() if absent and scope.framework else ()
+    others = [name for name in absent if name not in toolkit and not any(name in links for links in theirs)]
+    if not (toolkit or others) or scope.not_given:
+        return
+    if toolkit:
+        static = ", or link the CUDA runtime statically" * any(name.startswith("libcudart") for name in toolkit)
+        yield finding(
+            "toolkit-library",
+            f"{member} links {listing(toolkit)}, which is not in {scope.description}: it loads only where the CUDA "
+            f"toolkit is installed. Require NVIDIA's wheel of that library{static}.",
+            member,
+        )
+    manylinux = any(tag.platform.startswith("manylinux") for tag in scope.wheel.tags)
+    if others and manylinux and (imported or essential or scope.resolved):
+        message = f"{member} links {listing(others)}, which a manylinux tag does not allow from the system."
+        yield finding("manylinux", f"{message} Put a copy in the wheel, or require a wheel that has one.", member)
+    elif others and all(map(USUAL.fullmatch, others)):
+        message = f"{member} links {listing(others)}, which most systems have, but a slim container does not."
+        yield finding("library-missing", message, member, certain=False)
+    # A name with no version is no system library's: only a development package has those.
+    elif lacking := [n for n in others if imported or (n.endswith(".so") and (scope.framework or scope.resolved))]:
+        message = f"{member} links {listing(lacking)}, which is not in {scope.description}, nor on a plain system."
+        yield finding("library-missing", message, member)
