@@ -3,8 +3,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from wheelgrid.causes import Cause
-
 UV = "UV_HTTP_RETRIES=0 UV_HTTP_TIMEOUT=1 uv pip install --no-config --target installed"
 PIP = "python -m pip install --disable-pip-version-check --retries 1 --timeout 0.2 --target installed"
 
@@ -56,4 +54,4 @@ def test_backend_error_quoted_by_uv(cause_of):
         "p/b.py": "import absent\n",
     }
     cause = cause_of(f"{UV} --offline --no-build-isolation ./p", files)
-    assert cause == Cause("p/b.py:1: ModuleNotFoundError: No module named 'absent'")
+    assert cause.text.startswith("p/b.py:1: ModuleNotFoundError: No module named 'absent'\nAdd ")

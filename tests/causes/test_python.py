@@ -72,7 +72,7 @@ def test_report_without_tracebacks(cause_of):
 )
 def test_collection_error(cause_of, source, expected):
     cause = cause_of("python -m pytest", {"test_a.py": source})
-    assert cause == Cause(f"test_a.py:2: {expected}\nERROR collecting test_a.py")
+    assert cause.text.startswith(f"test_a.py:2: {expected}\nERROR collecting test_a.py")
 
 
 def test_broken_conftest(cause_of):

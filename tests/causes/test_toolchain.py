@@ -114,7 +114,7 @@ def test_cmake_error_after_harmless_lookups(cause_of):
     [
         ("g++ -Werror -c $in", "src/a.cc", FIRST_ERROR.text),
         ("g++ -c $in", "absent.cc", "ninja: error: 'absent.cc', needed by 'a.o', missing"),
-        ("absent-compiler $in", "src/a.cc", "command not found: absent-compiler\nInstall it"),
+        ("absent-compiler $in", "src/a.cc", "command not found: absent-compiler\nAdd what"),
         ("echo bad input; false", "src/a.cc", "bad input\nFAILED: "),
     ],
 )

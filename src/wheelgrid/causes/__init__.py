@@ -2,43 +2,62 @@
 
 import io
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
 
-from wheelgrid.causes import fallback, installers, machine, pytest_report, toolchain, tracebacks
+from wheelgrid.causes import advice, fallback, installers, machine, network, pytest_report, toolchain, tracebacks
 from wheelgrid.causes.clues import Cause, Clue, Weight
 from wheelgrid.causes.log import Log, presentable
 
 __all__ = ["Cause", "explain", "explain_text"]
 
 # The first reader that knows a line decides what it means.
-_READERS = (pytest_report.read, tracebacks.read, installers.read, machine.read, toolchain.read, fallback.read)
+_READERS = (
+    pytest_report.read,
+    tracebacks.read,
+    installers.read,
+    machine.read,
+    network.read,
+    toolchain.read,
+    fallback.read,
+)
 # Only lines with one of these reach the readers, which keeps a huge log quick.
 _KEYWORDS = (
     "error", "fatal", "fail", 'file "', "not found", "no such", "denied", "killed", "signal", "memory",
     "bad_alloc", "no space", "quota", "resol", "unreachable", "not known", "undefined", "multiple def",
-    "ld:", "***", "\xd7",
+    "ld:", "***", "relocation", "connect to", "\xd7",
 )  # fmt: skip
 _KILLED = (128 + signal.SIGKILL, -signal.SIGKILL)
 
 
-def explain(log: Path, exit_code: int, roots: Sequence[str] = ()) -> Cause:
-    """Find the first real error in `log`. Paths under any of `roots` are shown relative to it."""
+def explain(
+    log: Path, exit_code: int, roots: Sequence[str] = (), *, stage: str | None = None, versions: Mapping[str, str] = {}
+) -> Cause:
+    """Returns the first real error in `log`, with paths relative to any of `roots`.
+
+    `stage` is the table of the matrix that the advice names: "build" or "test". `versions` are those of the
+    packages that the build had, or that the resolver was given: a log does not always say them.
+    """
     try:
         stream = log.open(encoding="utf-8", errors="replace")
     except FileNotFoundError:
         return explain_text("", exit_code)
     with stream:
-        return _explain(stream, exit_code, roots)
+        return _explain(stream, exit_code, roots, stage, versions)
 
 
-def explain_text(text: str, exit_code: int, roots: Sequence[str] = ()) -> Cause:
-    return _explain(io.StringIO(text, newline=None), exit_code, roots)
+def explain_text(
+    text: str, exit_code: int, roots: Sequence[str] = (), *, stage: str | None = None, versions: Mapping[str, str] = {}
+) -> Cause:
+    """Returns the first real error in `text`. See `explain`."""
+    return _explain(io.StringIO(text, newline=None), exit_code, roots, stage, versions)
 
 
-def _explain(stream: TextIO, exit_code: int, roots: Sequence[str]) -> Cause:
+def _explain(
+    stream: TextIO, exit_code: int, roots: Sequence[str], stage: str | None, versions: Mapping[str, str]
+) -> Cause:
     log = Log(stream, roots)
     clue = _best_clue(log)
     if exit_code in _KILLED and not (clue and clue.cause.out_of_memory):
@@ -47,6 +66,9 @@ def _explain(stream: TextIO, exit_code: int, roots: Sequence[str]) -> Cause:
         cause = clue.cause
     else:
         cause = fallback.conclude(clue, log, exit_code)
+    stream.seek(0)
+    cause = advice.numpy_abi(cause, Log(stream, ()).lines_with(["numpy "]), versions.get("numpy"))
+    cause = advice.advise(cause, stage, versions)
     return replace(cause, text=presentable(cause.text))
 
 
@@ -57,7 +79,7 @@ def _best_clue(log: Log) -> Clue | None:
             continue
         clue = next(filter(None, (read(line, log) for read in _READERS)), None)
         if clue and (best is None or clue.outranks(best)):
-            best = clue
+            best = replace(clue, cause=network.with_target(clue.cause, log)) if clue.cause.offline else clue
             if best.weight is Weight.ROOT:
                 break
     return best

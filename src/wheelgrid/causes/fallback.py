@@ -4,7 +4,7 @@ import re
 import signal
 from itertools import pairwise
 
-from wheelgrid.causes import machine
+from wheelgrid.causes import network
 from wheelgrid.causes.clues import Cause, Clue, Weight
 from wheelgrid.causes.log import Log, indentation
 
@@ -33,6 +33,7 @@ _OTHER_ERROR = re.compile(
 )
 _FILLER = re.compile(
     r"\W*$|\S+ is compiled$|compilation terminated|\S*make(?:\[\d+\])?: (?:Leaving|Entering)|\[(?:end of|std)"
+    r"|Cloning into "
     r"|(?:cause|Caused by): |Traceback \(most|File \"|[\w.]*CalledProcessError: "
 )
 
@@ -43,7 +44,7 @@ def is_harmless(line: str) -> bool:
 
 def read(line: str, log: Log) -> Clue | None:
     if name := _missing_command(line):
-        advice = "Install it in the image, or add the package that provides it to `requires`."
+        advice = "Add what provides it to `build.system-packages`, or to `requires` if that is a Python package."
         return Clue(Weight.HINT, Cause(f"command not found: {name}\n{advice}"))
     if _ECHO.match(line):
         return Clue(Weight.ECHO, Cause(line))
@@ -59,7 +60,7 @@ def conclude(clue: Clue | None, log: Log, exit_code: int) -> Cause:
         status = _describe(exit_code)
         return Cause(f"{last}\n{status}" if last else f"{status}, and the log shows no error")
     first = clue.cause.text.partition("\n")[0]
-    if not last or last in first or _missing_command(last) or machine.no_network(last):
+    if not last or last in first or _missing_command(last) or network.no_network(last):
         return clue.cause
     # The clue may not be what stopped the command, so its last words are shown too.
     return Cause(f"{last}\n{first}" if clue.weight is Weight.ECHO else f"{first}\n{last}")

@@ -3,7 +3,7 @@
 import re
 from itertools import islice, takewhile
 
-from wheelgrid.causes import machine
+from wheelgrid.causes import machine, network
 from wheelgrid.causes.clues import Cause, Clue, Weight
 from wheelgrid.causes.log import Log, indentation
 
@@ -41,5 +41,5 @@ def read(line: str, log: Log) -> Clue | None:
 def _judge(headline: str, reasons: list[str]) -> Clue:
     text = "\n".join([headline, *reasons[-1:]])
     evidence = ": ".join([headline, *reasons])
-    cause = machine.shortage(evidence, headline) or machine.no_network(evidence, headline)
+    cause = machine.shortage(evidence, headline) or network.no_network(evidence, headline)
     return Clue(Weight.ERROR, cause or Cause(text, infrastructure=bool(_INDEX_DOWN.search(evidence))))

@@ -12,6 +12,8 @@ _SHOWN_WIDTH = 300
 _LINES_BEHIND = 100
 _LINES_AHEAD = 2000
 
+# PyTorch puts this before each line of a distributed process's traceback.
+_RANK = re.compile(r"^\[rank\d+\]: ?")
 _GCC_QUOTES = str.maketrans("\u2018\u2019", "''")
 _RUN_SPECIFIC = [
     (re.compile(r"(?<![^\s'\"])[^\s'\"]*?tmpxft_[0-9a-f]+_[0-9a-f]+(?:-\d+_)?"), ""),
@@ -67,6 +69,8 @@ class Log:
         line = line.rstrip()
         if not line.isprintable():
             line = "".join(filter(str.isprintable, TERMINAL_ESCAPE.sub("", line).expandtabs()))
+        if line.startswith("[rank"):
+            line = _RANK.sub("", line)
         return self._roots.sub("", line) if self._roots else line
 
 

@@ -1,9 +1,10 @@
-"""Trouble with memory, the disk or the network, whichever tool reports it."""
+"""Trouble with memory or the disk, whichever tool reports it."""
 
 import re
 
 from wheelgrid.causes.clues import Cause, Clue, Weight
 from wheelgrid.causes.log import Log
+from wheelgrid.causes.network import no_network
 
 # Whole phrases, because words such as bad_alloc also occur in source code and symbol names.
 _MEMORY = re.compile(
@@ -16,23 +17,18 @@ _MEMORY = re.compile(
     r"|: memory exhausted|Memory allocation failure|memory allocation of \d+ bytes failed"
 )
 _DISK = re.compile(r"(?:[:\]] '?|^)(?:No space left on device|Disk quota exceeded)")
-_NETWORK = re.compile(
-    r"Network is unreachable|Temporary failure (?:in name resolution|resolving)|Name or service not known"
-    r"|Could(?: not|n't) resolve (?:host|proxy)|unable to resolve host address|failed to lookup address"
-)
-_FATAL = re.compile(r"fatal:|curl:|wget:|error:|E:")
 
 
 def read(line: str, log: Log) -> Clue | None:
-    if cause := shortage(line):
-        return Clue(Weight.ROOT, cause)
-    if cause := no_network(line):
-        return Clue(Weight.ERROR if _FATAL.match(line) else Weight.HINT, cause)
-    return None
+    cause = shortage(line)
+    return Clue(Weight.ROOT, cause) if cause else None
 
 
 def blame(text: str, evidence: str) -> Cause:
-    """`text` as the user's error, unless `evidence` shows trouble with the machine."""
+    """Returns `text` as the user's error, unless `evidence` shows trouble with the machine."""
+    # An assertion may quote any message at all.
+    if evidence.startswith(("assert ", "AssertionError")):
+        return Cause(text)
     summary = text.partition("\n")[0]
     return shortage(evidence, summary) or no_network(evidence, summary) or Cause(text)
 
@@ -45,13 +41,6 @@ def shortage(evidence: str, summary: str = "") -> Cause | None:
         advice = "Free some space; `wheelgrid gc` trims the cache."
         return Cause(f"disk full: {summary}\n{advice}", infrastructure=True)
     return None
-
-
-def no_network(evidence: str, summary: str = "") -> Cause | None:
-    if not _NETWORK.search(evidence):
-        return None
-    advice = 'Containers have no network by default: set `network = "host"` in the runner file.'
-    return Cause(f"no network: {summary or evidence}\n{advice}", offline=True)
 
 
 def out_of_memory(summary: str) -> Cause:

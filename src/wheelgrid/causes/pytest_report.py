@@ -41,9 +41,9 @@ def _failure(title: str, lines: Iterator[str]) -> Cause | None:
     if excerpt := re.match(r'\s*File "([^"]+)", line (\d+)$', explanation[0]):
         locations.append(f"{excerpt[1]}:{excerpt[2]}")
     where = f"{locations[-1]}: " if locations else ""
-    text = f"{where}{message}\n{title}"
-    # An assertion may quote any message at all.
-    return Cause(text) if message.startswith(("assert ", "AssertionError")) else machine.blame(text, message)
+    if message.endswith(":") and len(explanation) > 1:
+        message += f" {explanation[1].strip()}"
+    return machine.blame(f"{where}{message}\n{title}", message)
 
 
 def _is_explanation(line: str) -> bool:

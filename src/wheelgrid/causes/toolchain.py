@@ -12,7 +12,7 @@ _DIAGNOSTIC = re.compile(
     r'(?P<file>[^:"]+?)(?::(?P<position>\d+(?::\d+)?)|\((?P<line>\d+)\)): '
     r"(?P<message>(?:fatal |catastrophic |internal compiler )?[Ee]rror(?: #[\w-]+)?: .*)"
 )
-_MISSING_HEADER = re.compile(r'error: (?:(\S+): No such file or directory|cannot open source file "(.+)")$')
+_NEWER_STANDARD = re.compile(r"note: .* only available (?:from C|with .-std=c)\+\+(\d\d)")
 _INSTANTIATION = re.compile(r"(\S+): +required from here$")
 _INCLUSION = re.compile(r"(?:In file included| +) from (\S+)[,:]$")
 _CUDA_TOOL = re.compile(r"(?:nvcc|ptxas|cicc|nvlink|fatbinary)(?: \S+, line \d+;)? (?:error|fatal) *:")
@@ -21,8 +21,13 @@ _DRIVER = re.compile(
     r"(?:fatal |internal compiler )?error: (?!linker command failed)"
 )
 _LINKER = re.compile(r"(?:\S*[/-])?(?:ld|ld\.\w+|mold): (.*)")
-_BAD_SYMBOL = re.compile(r": (?:undefined reference to|multiple definition of) [`']")
-_LINKER_ERROR = re.compile(r"^cannot |^(?:fatal )?error: |can not be used when|file format not|^unrecognized ")
+_BAD_SYMBOL = re.compile(
+    r": (?:(?:undefined reference to|multiple definition of) [`']|(?:error: )?relocation (?:truncated|overflow))"
+)
+_LINKER_ERROR = re.compile(
+    r"^failed to convert GOTPCREL|offset overflow in PLT"
+    r"|^cannot |^(?:fatal )?error: |can not be used when|file format not|^unrecognized "
+)
 _MISSING_OBJECT = re.compile(r"\.o: No such file or directory$")
 _PROBE = re.compile(
     r"conftest\.|_configtest|flagcheck\.|CMakeTmp|CMakeScratch|cmTC_|meson-private|/tmp/tmp\w{8}\.c(?:c|pp)?:"
@@ -44,10 +49,9 @@ def read(line: str, log: Log) -> Clue | None:
 def _compiler_error(line: str, log: Log) -> Clue | None:
     if match := _DIAGNOSTIC.match(line):
         text = f"{match['file']}:{match['position'] or match['line']}: {match['message']}"
-        if header := _MISSING_HEADER.search(line):
-            name = header[1] or header[2]
-            text += f"\nAdd what provides {name} to the build image or `build.requires`, or fix the include path."
-        elif origin := _origin(match["file"], log):
+        if standard := next(filter(None, map(_NEWER_STANDARD.search, islice(log.ahead(), 5))), None):
+            text += f" (only available from C++{standard[1]})"
+        if origin := _origin(match["file"], log):
             text += f"\nreached from {origin}"
         # The assembler chokes on the half-written output of a compiler that is about to be reported killed.
         return Clue(Weight.ERROR if match["file"] == "{standard input}" else Weight.ROOT, Cause(text))
