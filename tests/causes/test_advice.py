@@ -79,8 +79,8 @@ def test_a_fetch_with_no_network_names_what_was_fetched(log, target):
     ("source", "flags", "advice"),
     [
         ("static char a[1u << 31], b[1u << 31]; int f(int i) { return a[i]++ + b[i]++; }", "-shared -fPIC", "2 GB"),
-        ("template <class T> concept A = true;", "-std=c++17", "-std=c++20"),
-        ("#error C++17 or later compatible compiler is required to use PyTorch.", "", "-std=c++17"),
+        ("template <class T> concept A = true;", "-std=c++17", "min-cxx-standard = 20"),
+        ("#error C++17 or later compatible compiler is required to use PyTorch.", "", "min-cxx-standard = 17"),
         ("#include <cusparse_absent.h>", "", "`build.cuda-libraries = true`"),
         ("#include <pybind11/absent.h>", "", "pybind11 to `build.requires`"),
         ("#include <absent.h>", "", "`build.system-packages`"),

@@ -91,7 +91,7 @@ def advise(cause: Cause, stage: str | None, versions: Mapping[str, str]) -> Caus
                 stage=stage or "test",
                 requires=f"`{stage}.requires`" if stage else "`build.requires` or `test.requires`",
                 distribution=DISTRIBUTIONS.get(name, f"the package that provides {name}"),
-                standard=f"compile with -std=c++{name or 17}, in the project's flags or through `build.env`.",
+                standard=f"set `build.min-cxx-standard = {name or 17}`, or raise the project's -std flag.",
             )
             return replace(cause, text=f"{error}\n{context[:120].rstrip('.')}{'. ' * bool(context)}{advice}")
     return cause

@@ -213,7 +213,9 @@ def _check_data_files(package: _Package) -> Iterator[Finding]:
                 continue
             path, found = next(((tail, at) for tail in tails if (at := package.checkout.find(tail))), (tails[0], None))
             is_file = "." in posixpath.basename(path)
-            if path in reported or not (found or (file.anchored and parts[-1] not in held)):
+            if path in reported or not (
+                found or (file.anchored and parts[-1] not in held and not package.has(parts[-1]))
+            ):
                 continue
             reported.add(path)
             certain = bool(found) and is_file and script.reads_blindly and file.need > Need.CONDITIONAL
