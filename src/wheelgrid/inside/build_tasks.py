@@ -14,6 +14,7 @@ class CompileBytecode:
 @dataclass(frozen=True)
 class PrintVersion:
     command: str
+    timeout: int
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Build:
     cuda_version: str | None
     # nvcc's flags for the matrix's architectures.
     gencode: Sequence[str]
+    min_cxx_standard: int | None
+    timeout: int
     cache_objects: bool
     # A digest of the compilers, for the objects' keys.
     compilers: str

@@ -6,12 +6,16 @@ import json
 import re
 import shlex
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 from .build_tasks import Build, CompileBytecode, PrintVersion
+from .driver_stub import offer_driver_stub
+from .time_limit import time_limit
 from .toolchain import wrap_compilers
 from .workspace import ProblemError, Result, Workspace, say, shell_arguments
 
+_SECONDS_FOR_BYTECODE = 300
 _CALL_BACKEND = """\
 import functools, importlib, json, os, sys
 name, paths, settings, out = json.loads({arguments!r})
@@ -69,46 +73,65 @@ sys.meta_path.insert(0, Finder())
 
 
 def compile_bytecode(workspace: Workspace[CompileBytecode]) -> Result:
-    """Importing compiles just the modules that are used, a small part of a framework."""
+    """Imports the task's modules, which compiles just those that are used: a small part of a framework."""
+    offer_driver_stub(workspace)
     env = {name: value for name, value in workspace.env.items() if name != "PYTHONDONTWRITEBYTECODE"}
     (workspace.site / "unpacked.pth").write_text("\n".join(map(str, sorted(workspace.root.glob("unpacked/*/site")))))
     command = [workspace.python, "-c", _IMPORT_ALL, *workspace.task.modules]
-    subprocess.run(command, cwd=workspace.root / "home", env=env, capture_output=True)
+    # Bytecode only saves time. An import that hangs is reported by the build or the tests.
+    with suppress(ProblemError), time_limit(_SECONDS_FOR_BYTECODE):
+        subprocess.run(command, cwd=workspace.root / "home", env=env, capture_output=True)
     return {}
 
 
 def run_version_command(workspace: Workspace[PrintVersion]) -> Result:
-    command = workspace.task.command
-    say(f"+ {command}")
-    ended = subprocess.run(shell_arguments(command), cwd=workspace.source, env=workspace.env, stdout=subprocess.PIPE)
+    """Returns what `package.version-command` prints, as "output"."""
+    offer_driver_stub(workspace)
+    say(f"+ {workspace.task.command}")
+    with time_limit(workspace.task.timeout):
+        command = shell_arguments(workspace.task.command)
+        ended = subprocess.run(command, cwd=workspace.source, env=workspace.env, stdout=subprocess.PIPE)
     if ended.returncode:
         raise ProblemError(exit_code=ended.returncode)
     return {"output": ended.stdout.decode(errors="replace").strip()}
 
 
 def build(workspace: Workspace[Build]) -> Result:
+    """Leaves the wheel in the work folder's out/."""
     task = workspace.task
     out = workspace.root / "out"
     out.mkdir()
     workspace.env["WHEELGRID_OUT"] = str(out)
     wrap_compilers(workspace)
-    _answer_for_absent_gpu(workspace)
+    path = workspace.source / task.package / (task.setup_script or "setup.py")
+    script = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+    _answer_for_absent_gpu(workspace, script)
+    _forbid_prebuilt_wheels(workspace.env, script)
     command = task.command or f"cd {shlex.quote(task.package)} && {_default_command(workspace, out)}"
     if workspace.job.shell:
         workspace.open_shell([*workspace.job.before, f"({command})"])
-    workspace.run_before_commands()
-    workspace.run_shell(command)
+    with time_limit(task.timeout):
+        workspace.run_before_commands()
+        workspace.run_shell(command)
     workspace.check_framework("the build")
     return {}
 
 
-def _answer_for_absent_gpu(workspace: Workspace[Build]) -> None:
+def _forbid_prebuilt_wheels(env: dict[str, str], script: str) -> None:
+    """The scripts of flash-attention's family download a released wheel, unless a variable of theirs says not to."""
+    for name, rest in re.findall(r"""["']([A-Z0-9_]*FORCE_BUILD)["'](?=(.*\n?.*\n?.*))""", script):
+        if name not in env:
+            true = re.search(r"""(?i)["'](true|1|on|yes)["']""", rest)
+            env[name] = true[1] if true else "1"
+            say(f"{name}={env[name]} is set, so that the script compiles this commit and downloads no wheel.")
+
+
+def _answer_for_absent_gpu(workspace: Workspace[Build], script: str) -> None:
     """Many set-up scripts look for a GPU, and without one fail or leave their kernels out."""
     task = workspace.task
-    script = workspace.source / task.package / (task.setup_script or "setup.py")
     archs = re.findall(r"([0-9]+)\.([0-9])", workspace.env.get("WHEELGRID_GPU_ARCHS", ""))
     # A script that reads one of these has its own way to build without a GPU.
-    if not archs or not script.is_file() or re.search(rb"FORCE_CUDA|_CUDA_ARCH_LIST", script.read_bytes()):
+    if not archs or not script or re.search(r"FORCE_CUDA|_CUDA_ARCH_LIST", script):
         return
     oldest = min((int(major), int(minor)) for major, minor in archs)
     arguments = (f"{workspace.source.resolve()}/", oldest, " ".join(task.gencode))

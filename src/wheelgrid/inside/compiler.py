@@ -1,76 +1,92 @@
-"""The wrapper in front of gcc and nvcc: the same command for every Python, and ccache with a complete key.
-
-ccache alone would serve stale objects. It does not see NVCC_APPEND_FLAGS, a new header that hides an old one,
-or code under another __CUDA_ARCH__ than the one `nvcc -E` picks. So the compiler lists the files that it
-would read, and their contents join the key. That key is also a lock, so two cells never compile one thing.
-"""
+"""The wrapper in front of gcc, nvcc and ld. It gives every Python the same command, and records what was made."""
 
 from __future__ import annotations
 
-import fcntl
-import hashlib
 import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+
+from .compiler_files import COMPILES, LINKED, Compile, WrapperSettings
+from .object_cache import COMPILE_FLAGS, compile_file, option_files
 
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".c++", ".C", ".cu")
-_COMPILE = ("-c", "--compile", "-dc", "--device-c")
 _ARCHITECTURE_FLAG = re.compile(r"(-gencode|--generate-code|-arch|--gpu-architecture)(=.*)?")
-_DEPENDENCY_FLAGS = ("-MD", "-MMD", "-MP", "--generate-dependencies-with-compile")
-_OUTPUT_FLAGS = ("-o", "--output-file", "-MF", "-MT", "-MQ", "--dependency-output", "--dependency-target-name")
-_OPTION_FILE_FLAGS = ("--options-file", "-optf")
-# The compiler does not list a file that only the assembler opens.
-_ASSEMBLER_READS = re.compile(rb'\.inc(?:bin\b|lude\s*\\")')
+_OLD_NAMES_OF_STANDARDS = {"98": 0, "03": 3, "0x": 11, "1y": 14, "1z": 17, "2a": 20, "2b": 23, "2c": 26}
 
 
 def main() -> int:
-    settings = json.loads(Path(sys.argv[1]).read_text())
+    """Runs the compiler that the arguments name, after the path of compiler.json. Returns its exit code."""
+    settings = WrapperSettings(**json.loads(Path(sys.argv[1]).read_text()))
     real, arguments = sys.argv[2], sys.argv[3:]
     os.environ["WHEELGRID_IN_COMPILER"] = "1"
-    os.environ["PATH"] = os.environ.get("PATH", "").replace(f"{settings['root']}/tools/bin:", "")
+    os.environ["PATH"] = os.environ.get("PATH", "").replace(f"{settings.root}/tools/bin:", "")
     if Path(real).name == "nvcc":
-        arguments = _with_nvcc_flags(arguments, settings["gencode"])
-    for old, new in settings["moves"]:
+        arguments = _with_nvcc_flags(arguments, list(settings.gencode))
+    if settings.min_cxx_standard:
+        arguments = _with_standard(arguments, settings.min_cxx_standard)
+    for old, new in settings.moves:
         arguments = [re.sub(f"{re.escape(old)}(?=/|$)", new.replace("\\", r"\\"), word) for word in arguments]
     sources = [word for word in arguments if word.endswith(_SOURCE_SUFFIXES) and not word.startswith("-")]
-    if len(sources) != 1 or not any(flag in arguments for flag in _COMPILE):
-        os.execv(real, [real, *arguments])
-    arguments = _same_for_every_python(arguments, settings["python_flags"], settings["common_flags"])
-    if not settings["fixed_root"]:
-        arguments = _with_relative_paths(arguments, settings["root"])
-    headers = _files_read(real, arguments) if settings["ccache"] else None
-    if headers is None:
-        exit_code, cached = subprocess.call([real, *arguments]), False
+    names = [os.path.relpath(source, f"{settings.root}/source") for source in sources]
+    words = arguments + option_files(arguments).split()
+    compiles_only = any(flag in words for flag in COMPILE_FLAGS)
+    cached = None
+    if len(sources) == 1 and any(flag in arguments for flag in COMPILE_FLAGS):
+        arguments = _same_for_every_python(arguments, list(settings.python_flags), list(settings.common_flags))
+        if not settings.fixed_root:
+            arguments = _with_relative_paths(arguments, settings.root)
+        exit_code, cached = compile_file(real, arguments, settings)
     else:
-        exit_code, cached = _through_ccache(real, _without_unused(arguments, headers, settings), headers, settings)
-    name = os.path.relpath(sources[0], f"{settings['root']}/source")
-    with Path(settings["root"], "compiles.jsonl").open("a") as log:
-        log.write(json.dumps({"source": name, "cached": cached}) + "\n")
+        # make's job server reaches the linker through open files.
+        exit_code = subprocess.call([real, *arguments], close_fds=False)
+        if not exit_code and not compiles_only:
+            _keep_binary(words, Path(settings.root, LINKED))
+    with Path(settings.root, COMPILES).open("a") as log:
+        log.write("".join(json.dumps(Compile(name, cached, _native_flag(words))) + "\n" for name in names))
     if exit_code == -9:
-        print(f"{Path(real).name}: Killed while compiling {name}", file=sys.stderr)
+        print(f"{Path(real).name}: Killed while compiling {' '.join(names) or 'a library'}", file=sys.stderr)
     return exit_code if exit_code >= 0 else 128 - exit_code
+
+
+def _keep_binary(words: list[str], folder: Path) -> None:
+    """A copy, since the build may remove the file, or put another in its place."""
+    outputs = [following for flag, following in zip(words, words[1:]) if flag in ("-o", "--output-file", "--output")]
+    outputs += [match[1] for word in words if (match := re.fullmatch(r"(?:-o=?|--output(?:-file)?=)(.+)", word))]
+    for output in (Path(name.strip("'\"")) for name in outputs):
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if output.is_file():
+                shutil.copy(output, tempfile.mkdtemp(dir=folder))
+
+
+def _native_flag(words: list[str]) -> str | None:
+    """The last choice of a CPU counts. -mtune changes no instruction set."""
+    chosen = dict(re.findall(r"(-march|-mcpu)=([\w.-]+)", " ".join(words)))
+    return next((f"{flag}=native" for flag, cpu in chosen.items() if cpu == "native"), None)
+
+
+def _with_standard(arguments: list[str], least: int) -> list[str]:
+    def raised(match: re.Match[str]) -> str:
+        return match[1] + (str(least) if int(_OLD_NAMES_OF_STANDARDS.get(match[2], match[2])) < least else match[2])
+
+    standard = r"((?:-std=|^)(?:c|gnu)\+\+)([0-9][0-9]|0x|1[yz]|2[abc])\b(?![./])"
+    return [re.sub(standard, raised, word) for word in arguments]
 
 
 def _with_nvcc_flags(arguments: list[str], gencode: list[str]) -> list[str]:
     before, after = (shlex.split(os.environ.pop(f"NVCC_{end}_FLAGS", "")) for end in ("PREPEND", "APPEND"))
     arguments = [*before, *arguments, *after]
-    makes_code = any(word.endswith(".cu") or word in (*_COMPILE, "-dlink", "--device-link") for word in arguments)
-    chosen = any(_ARCHITECTURE_FLAG.fullmatch(word) for word in arguments + _option_files(arguments).split())
+    makes_code = any(word.endswith(".cu") or word in (*COMPILE_FLAGS, "-dlink", "--device-link") for word in arguments)
+    chosen = any(_ARCHITECTURE_FLAG.fullmatch(word) for word in arguments + option_files(arguments).split())
     # -ptx and the like take one architecture only.
     single = any(word.lstrip("-") in ("ptx", "cubin", "E") for word in arguments)
     return arguments + gencode if makes_code and not chosen and not single else arguments
-
-
-def _option_files(arguments: list[str]) -> str:
-    names = [word[1:] for word in arguments if word.startswith("@")]
-    names += [name for flag, name in zip(arguments, arguments[1:]) if flag in _OPTION_FILE_FLAGS]
-    return " ".join(Path(name).read_text(errors="replace") for name in names if Path(name).is_file())
 
 
 def _same_for_every_python(arguments: list[str], own: list[str], common: list[str]) -> list[str]:
@@ -92,88 +108,3 @@ def _with_relative_paths(arguments: list[str], root: str) -> list[str]:
     # Compilers write $PWD into debug information if it leads to the working directory.
     os.environ["PWD"] = "/proc/self/cwd"
     return [relative(word) for word in arguments]
-
-
-def _without_outputs(arguments: list[str]) -> list[str]:
-    kept, words = [], iter(arguments)
-    for word in words:
-        if word in _OUTPUT_FLAGS:
-            next(words, None)
-        elif word not in _DEPENDENCY_FLAGS and not word.startswith(("-Wp,-M", "-MF", "--output-file=")):
-            kept.append(word)
-    return kept
-
-
-def _files_read(real: str, arguments: list[str]) -> dict[str, bytes] | None:
-    """Contents by name. None where they cannot be told; the compiler then runs uncached, and reports any error."""
-    if any(re.match(r"-o.*\.o$|-fprofile-use|-fplugin|-m(arch|cpu|tune)=native|.*=native$", w) for w in arguments):
-        return None
-    scan = ["-rdc=true" if word in ("-dc", "--device-c") else word for word in _without_outputs(arguments)]
-    listed = subprocess.run([real, *(word for word in scan if word not in _COMPILE), "-M"], capture_output=True)
-    rule = os.fsdecode(listed.stdout).replace("\\\n", " ").partition(":")[2]
-    names = [re.sub(r"\\([ #])", r"\1", name) for name in re.findall(r"(?:\\ |\S)+", rule)]
-    if listed.returncode or not names or not all(map(os.path.isfile, names)):
-        return None
-    contents = {name: Path(name).read_bytes() for name in names}
-    return None if any(map(_ASSEMBLER_READS.search, contents.values())) else contents
-
-
-def _without_unused(arguments: list[str], headers: dict[str, bytes], settings: dict[str, Any]) -> list[str]:
-    """Python's include folders differ from cell to cell, and most files take nothing from them."""
-    read = [os.path.abspath(header) for header in headers]  # noqa: PTH100
-    unused = [f for f in settings["python_includes"] if not any(header.startswith(f"{f}/") for header in read)]
-    kept: list[str] = []
-    for word in arguments:
-        follows_flag = kept[-1:] in (["-I"], ["-isystem"])
-        if (follows_flag or word.startswith("-I")) and os.path.abspath(word.removeprefix("-I")) in unused:  # noqa: PTH100
-            kept = kept[:-1] if follows_flag else kept
-        else:
-            kept.append(word)
-    return kept
-
-
-def _key(real: str, arguments: list[str], headers: dict[str, bytes], settings: dict[str, Any]) -> str:
-    # A small compiler may be a script that the image's digest does not cover.
-    size = Path(real).stat().st_size
-    context = [settings["identity"], size, os.environ.get("NVCC_CCBIN"), os.path.relpath(".", settings["root"])]
-    digest = hashlib.sha256(json.dumps([context, _without_outputs(arguments), _option_files(arguments)]).encode())
-    for name, content in {**headers, **({real: Path(real).read_bytes()} if size < 1 << 20 else {})}.items():
-        digest.update(os.fsencode(name.replace(settings["root"], "")))
-        digest.update(hashlib.sha256(content).digest())
-    return digest.hexdigest()
-
-
-def _through_ccache(
-    real: str, arguments: list[str], headers: dict[str, bytes], settings: dict[str, Any]
-) -> tuple[int, bool]:
-    root, key = settings["root"], _key(real, arguments, headers, settings)
-    with tempfile.TemporaryDirectory() as scratch:
-        remotes = [f"file:{root}/{name}" for name in settings["remotes"]]
-        env = {name: value for name, value in os.environ.items() if not name.startswith("CCACHE_")}
-        env.update(
-            CCACHE_DIR=f"{root}/objects",
-            CCACHE_TEMPDIR=scratch,
-            CCACHE_CONFIGPATH=os.devnull,
-            CCACHE_MAXSIZE="0",  # wheelgrid gc trims it
-            CCACHE_COMPILERCHECK=f"string:{key}",
-            CCACHE_DEPEND="1",
-            CCACHE_NOHASHDIR="1",
-            CCACHE_NOINODECACHE="1",
-            CCACHE_SLOPPINESS="include_file_ctime,include_file_mtime",
-            CCACHE_STATSLOG=f"{scratch}/statistics",
-            CCACHE_REMOTE_STORAGE=" ".join(remotes),
-            CCACHE_RESHARE="1",
-        )
-        # With a dependency file, ccache need not run the preprocessor again.
-        if not any(flag in arguments for flag in _DEPENDENCY_FLAGS):
-            arguments = [*arguments, "-MD", "-MF", f"{scratch}/dependencies"]
-        # One byte of one file stands for each key, so no lock files pile up.
-        with Path(root, "objects/compiling").open("a") as lock:
-            fcntl.lockf(lock, fcntl.LOCK_EX, 1, int(key[:15], 16))
-            exit_code = subprocess.call([settings["ccache"], real, *arguments], env=env)
-        statistics = Path(scratch, "statistics")
-        return exit_code, statistics.exists() and "_cache_hit" in statistics.read_text(errors="replace")
-
-
-if __name__ == "__main__":
-    sys.exit(main())

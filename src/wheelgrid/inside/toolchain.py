@@ -14,6 +14,8 @@ import sysconfig
 from pathlib import Path
 
 from .build_tasks import Build
+from .compiler_files import LINKED, WrapperSettings
+from .driver_stub import offer_driver_stub
 from .workspace import ProblemError, Workspace, say
 
 _TOOLS = ("cc", "gcc", "c++", "g++", "clang", "clang++")
@@ -22,13 +24,14 @@ _BORROWED = re.compile(r"(lib)?(curand|cufft|cudalibxt|cudnn|nccl|nvrtc|nvtx|nvT
 
 
 def wrap_compilers(workspace: Workspace[Build]) -> None:
-    root, env = workspace.root, workspace.env
+    """Changes the workspace's variables, so that its commands find the wrappers, the toolkit and a driver."""
+    root, env, task = workspace.root, workspace.env, workspace.task
     wrappers = root / "tools/bin"
     wrappers.mkdir()
     # ccache's own stand-ins would call the wrapper again.
     search = ":".join(folder for folder in env["PATH"].split(":") if not folder.rstrip("/").endswith("/ccache"))
     _drop_pythons_own_link_flags(env)
-    cuda_home = _find_toolkit(workspace) if workspace.task.cuda_version else None
+    cuda_home = _find_toolkit(workspace) if task.cuda_version else None
     if not cuda_home and "CUDA_HOME" not in workspace.job.env:
         # Build scripts take the image's variable for a request to compile kernels.
         env.pop("CUDA_HOME", None)
@@ -36,6 +39,9 @@ def wrap_compilers(workspace: Workspace[Build]) -> None:
     for name in (f"{prefix}{tool}" for prefix in ("", f"{platform.machine()}-linux-gnu-") for tool in _TOOLS):
         if real := shutil.which(name, path=search):
             _write_wrapper(workspace, wrappers / name, real, flags)
+    # A compiler that is called by its whole path still looks for its linker here.
+    if real := shutil.which("ld", path=search):
+        _write_wrapper(workspace, wrappers / "ld", real, [])
     for variable in ("CC", "CXX"):
         program, _, options = env.get(variable, "").partition(" ")
         if (real := shutil.which(program, path=search)) and not program.endswith("ccache"):
@@ -47,20 +53,22 @@ def wrap_compilers(workspace: Workspace[Build]) -> None:
     # A path that is the same for every Python, so that headers found there give the same objects.
     (root / "site").symlink_to(workspace.site.relative_to(root))
     python_flags = shlex.split(sysconfig.get_config_var("CFLAGS") or "")
-    settings = {
-        "python_flags": python_flags,
-        "common_flags": _common_spelling(python_flags),
-        "identity": workspace.task.compilers,
-        "fixed_root": workspace.task.fixed_root,
-        "gencode": workspace.task.gencode,
-        "remotes": workspace.task.remotes,
-        "root": str(root),
-        "path": search,
-        "ccache": _working_ccache(workspace, search) if workspace.task.cache_objects else None,
-        "moves": [(str(workspace.site), f"{root}/site"), *([(f"{root}/cuda", str(cuda_home))] if cuda_home else [])],
-        "python_includes": [sysconfig.get_path("include"), f"{sys.base_prefix}/include", f"{root}/env/include"],
-    }
-    (root / "tools/compiler.json").write_text(json.dumps(settings))
+    settings = WrapperSettings(
+        root=str(root),
+        fixed_root=task.fixed_root,
+        python_flags=python_flags,
+        common_flags=_common_spelling(python_flags),
+        python_includes=[sysconfig.get_path("include"), f"{sys.base_prefix}/include", f"{root}/env/include"],
+        moves=[(str(workspace.site), f"{root}/site"), *([(f"{root}/cuda", str(cuda_home))] if cuda_home else [])],
+        gencode=task.gencode,
+        min_cxx_standard=task.min_cxx_standard,
+        ccache=_working_ccache(workspace, search) if task.cache_objects else None,
+        remotes=task.remotes,
+        identity=task.compilers,
+    )
+    (root / "tools/compiler.json").write_text(json.dumps(settings._asdict()))
+    (root / LINKED).mkdir()
+    offer_driver_stub(workspace, cuda_home)
     # A ccache that the package adds itself would not see all that decides an object.
     env.update(PATH=f"{wrappers}:{search}", CCACHE_DISABLE="1")
 
@@ -143,7 +151,8 @@ def _wrap_nvcc(workspace: Workspace[Build], wrappers: Path, home: Path, flags: l
 
 def _write_wrapper(workspace: Workspace[Build], path: Path, real: str, flags: list[str]) -> None:
     tools = workspace.root / "tools"
-    command = [sys.executable, "-I", "-S", f"{tools}/inside/compiler.py", f"{tools}/compiler.json", real]
+    start = f"import sys; sys.path.append({str(tools)!r}); from inside.compiler import main; sys.exit(main())"
+    command = [sys.executable, "-I", "-S", "-c", start, f"{tools}/compiler.json", real]
     path.parent.mkdir(exist_ok=True)
     nested = f'[ -z "$WHEELGRID_IN_COMPILER" ] || exec {shlex.quote(real)} "$@"'
     path.write_text(f'#!/bin/sh\n{nested}\nexec {shlex.join(command)} "$@" {shlex.join(flags)}\n')

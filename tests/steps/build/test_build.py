@@ -148,3 +148,11 @@ def test_only_the_machines_faults_are_tried_again(project, tmp_path):
 def test_a_cache_in_a_path_with_spaces_and_accents_works(cuda_project, tmp_path):
     cuda_project.wheelgrid("run", env={"WHEELGRID_CACHE": str(tmp_path / "mön cache")}, folder=tmp_path / "mön run")
     assert list(tmp_path.glob("mön cache/open/wheels/*/*.whl"))
+
+
+def test_a_build_that_hangs_is_stopped_and_what_was_running_is_named(project):
+    result = project.configure(build={"before": ["true; sleep 86400 || sleep 86401"], "timeout": 2}).wheelgrid(
+        "build", code=1
+    )
+    assert result.cause().startswith("The build was stopped after 2 s. Still running: sleep 86400\n")
+    assert "build.timeout" in result.cause()

@@ -1,6 +1,5 @@
 """Building a cell's wheel, or reusing it."""
 
-import json
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -22,8 +21,10 @@ from wheelgrid.model.templates import FRAMEWORK_VERSION
 from wheelgrid.packages.download import download
 from wheelgrid.packages.project import read_project
 from wheelgrid.packages.resolve import requirements_text
-from wheelgrid.source.copy import check_submodules, digest_of_files
+from wheelgrid.source.copy import check_submodules
 from wheelgrid.steps.build import reuse
+from wheelgrid.steps.build.inputs import digest_of_inputs
+from wheelgrid.steps.build.provenance import native_cpu_findings, origin_findings, read_compiles
 from wheelgrid.steps.build.repack import repack
 
 
@@ -73,9 +74,9 @@ def prepare_build(run: Run, cell: Cell) -> None:
 
 def _narrowed_inputs(workdir: WorkDir, environment: Environment) -> dict[str, str]:
     settings = workdir.cell.settings
-    inputs = {"package.inputs": digest_of_files(workdir.source, settings.package.inputs)}
+    inputs = {"package.inputs": digest_of_inputs(workdir.source, settings.package.inputs, workdir.run.plan.matrix_file)}
     if command := settings.package.version_command:
-        result, _ = workdir.do(Work(PrintVersion(command), settings.build, environment))
+        result, _ = workdir.do(Work(PrintVersion(command, settings.build.timeout), settings.build, environment))
         inputs["the version command's output"] = result["output"]
     return inputs
 
@@ -101,7 +102,7 @@ def _compile(workdir: WorkDir, environment: Environment, jobs: int, key: str) ->
     label = (package.local_version or "").replace(FRAMEWORK_VERSION, framework.version if framework else "")
     folder = run.folder.cell_folder(cell.id)
     wheel = repack(_only_wheel(workdir.folder / "out"), folder, label, framework if package.pin_framework else None)
-    compiles = _read_compiles(workdir.folder / "compiles.jsonl")
+    compiles = read_compiles(workdir.folder)
     return BuiltWheel(
         name=wheel.name,
         sha256=sha256_of_file(wheel),
@@ -109,8 +110,9 @@ def _compile(workdir: WorkDir, environment: Environment, jobs: int, key: str) ->
         key=key,
         image=ended.image,
         source_date_epoch=epoch,
-        compiled=tuple(sorted(source for source, cached in compiles if not cached)),
-        cached_objects=sum(cached for _, cached in compiles),
+        compiled=tuple(sorted(entry.source for entry in compiles if entry.cached is False)),
+        cached_objects=sum(bool(entry.cached) for entry in compiles),
+        findings=(*native_cpu_findings(compiles), *origin_findings(wheel, workdir.folder)),
     )
 
 
@@ -144,6 +146,8 @@ def _build_task(workdir: WorkDir, environment: Environment, mounts: list[Mount])
         config_settings=build.config_settings,
         cuda_version=None if cell.cuda == "cpu" else cuda_version(cell.cuda),
         gencode=[f"-gencode=arch=compute_{target.partition('_')[2]},code={target}" for target in targets],
+        min_cxx_standard=None,
+        timeout=build.timeout,
         cache_objects=run.options.reuse,
         compilers=run.runtime.fingerprint(site_for(run, cell, build, environment))["compilers"],
         fixed_root=run.runtime.isolated,
@@ -180,9 +184,3 @@ def _only_wheel(out: Path) -> Path:
         names = ", ".join(wheel.name for wheel in wheels[:3])
         raise CellError(f"The build left {len(wheels)} wheels: {names}.", "Have it leave exactly one in {out}.")
     return wheels[0]
-
-
-def _read_compiles(path: Path) -> list[tuple[str, bool]]:
-    entries = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
-    # CMake's probes of the compiler are not the package's files.
-    return [(entry["source"], entry["cached"]) for entry in entries if "/Modules/CMake" not in entry["source"]]

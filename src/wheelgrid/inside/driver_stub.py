@@ -1,0 +1,45 @@
+"""A stand-in for the NVIDIA driver's library, so that a builder with no driver can load and link what needs it."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from .workspace import Workspace
+
+_PLACES = ("lib64/stubs", "lib/stubs", "targets/*/lib/stubs", "lib/*-linux-gnu/stubs")
+_CUDA_ERROR_STUB_LIBRARY = 34
+
+
+def offer_driver_stub(workspace: Workspace[Any], toolkit: Path | None = None) -> None:
+    """Lets this job link -lcuda and load libcuda.so.1. No later job sees the stub, and no RPATH names it."""
+    env, folder = workspace.env, workspace.root / "driver-stub"
+    nvcc = shutil.which("nvcc", path=env["PATH"])
+    named = [toolkit] if toolkit else [env.get("CUDA_HOME"), "/usr/local/cuda", nvcc and Path(nvcc).parents[1]]
+    homes = [Path(home) for home in named if home]
+    stub = folder / "libcuda.so"
+    folder.mkdir()
+    if found := next((path for home in homes for place in _PLACES for path in home.glob(f"{place}/libcuda.so")), None):
+        stub.symlink_to(found)
+    elif header := next((path for home in homes for path in home.glob("include/cuda.h")), None):
+        _make_stub(header, stub, env)
+    if not stub.exists():
+        return
+    env["LIBRARY_PATH"] = ":".join(filter(None, [env.get("LIBRARY_PATH"), str(folder)]))
+    load = [workspace.python, "-I", "-S", "-c", "import ctypes; ctypes.CDLL('libcuda.so.1')"]
+    if subprocess.run(load, env=env, capture_output=True).returncode:
+        (folder / "libcuda.so.1").symlink_to(stub.name)
+        # First, since an image that was saved on a GPU host has an empty file of that name.
+        env["LD_LIBRARY_PATH"] = ":".join(filter(None, [str(folder), env.get("LD_LIBRARY_PATH")]))
+
+
+def _make_stub(header: Path, stub: Path, env: dict[str, str]) -> None:
+    """NVIDIA's wheels hold a toolkit with no stub. As in the real one, every function returns the same error."""
+    functions = set(re.findall(r"\bcu[A-Z]\w+", header.read_text(errors="replace")))
+    source = "".join(f"int {name}(void) {{ return {_CUDA_ERROR_STUB_LIBRARY}; }}\n" for name in sorted(functions))
+    if compiler := shutil.which("gcc", path=env["PATH"]) or shutil.which("cc", path=env["PATH"]):
+        command = [compiler, "-shared", "-fPIC", "-xc", "-", "-Wl,-soname,libcuda.so.1", "-o", str(stub)]
+        subprocess.run(command, input=source.encode(), env=env, capture_output=True)
