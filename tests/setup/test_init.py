@@ -4,7 +4,7 @@ import sys
 import tomllib
 
 import pytest
-from support.project import PROJECTS, git
+from support.project import PROJECTS, Project, git
 
 from wheelgrid.base.errors import ConfigError
 from wheelgrid.machine.gpus import Gpu
@@ -17,15 +17,18 @@ from wheelgrid.steps.plan.cells import expand_axes, resolve_settings
 KERNEL = {"csrc/kernel.cu": "__global__ void k() {}\n"}
 TORCH = {**KERNEL, "setup.py": "from setuptools import setup\nimport numpy, torch\nsetup()\n"}
 PADDLE = {**KERNEL, "setup.py": "from paddle.utils.cpp_extension import setup\nsetup()\n"}
-CPU_TEST = {"tests/test_plain.py": "import os\n"}
-GPU_TEST = {"tests/test_device.py": "x.to('cuda')\n"}
+CPU_TEST = {"tests/test_plain.py": "def test_plain(): pass\n"}
+GPU_TEST = {"tests/test_device.py": "def test_device(): x.to('cuda')\n"}
+L4 = Gpu("0", "GPU-a", "L4", "8.9", "550.54")
+GATED = {"setup.py": "import paddle\nsetup(CUDAExtension if paddle.is_compiled_with_cuda() else CppExtension)"}
+ON_STREAM = {"csrc/kernel.cu": "void f() { k<<<1, 1, 0, x.stream()>>>(); }"}
 
 
 @pytest.fixture
-def empty(blank):
-    blank.root.mkdir()
-    git(blank.root, "init", "-q", "-b", "trunk")
-    return blank
+def empty(tmp_path):
+    """A checkout that is only read, so it needs no index."""
+    git(tmp_path, "init", "-q", "-b", "trunk", "checkout")
+    return Project(tmp_path / "checkout", {"WHEELGRID_CACHE": str(tmp_path / "cache")}, {"gpus": []})
 
 
 def init(project, **options):
@@ -52,7 +55,7 @@ def test_a_cuda_project_goes_from_init_to_a_tested_wheel(blank):
     assert f"build_ops({record['id']})" in listed.stdout
 
 
-def test_a_script_of_another_name_in_a_subfolder_builds(empty):
+def test_a_script_of_another_name_in_a_subfolder_builds(blank):
     script = "from setuptools import Extension, setup\nsetup(name='one', ext_modules=[Extension('one', ['one.c'])])\n"
     module = """\
         #include <Python.h>
@@ -60,14 +63,19 @@ def test_a_script_of_another_name_in_a_subfolder_builds(empty):
         PyMODINIT_FUNC PyInit_one(void) { return PyModule_Create(&definition); }
     """
     test = "import one\ndef test_doc():\n    assert one.__doc__ == 'It is one.'\n"
-    empty.write({"my ops/setup_ops.py": script, "my ops/one.c": module, "test/test_one.py": test}).commit()
-    assert empty.wheelgrid("init", "--json").json["found"]["setup_script"] == "setup_ops.py"
-    record = empty.wheelgrid("run").record()
+    blank.write({"my ops/setup_ops.py": script, "my ops/one.c": module, "test/test_one.py": test})
+    git(blank.root, "init", "-q")
+    blank.write({"test/test_script.py": "import one\nassert one.__doc__\n"}).commit()
+    assert blank.wheelgrid("init", "--json").json["found"]["setup_script"] == "setup_ops.py"
+    record = blank.wheelgrid("run").record()
+    assert [suite["tests"]["passed"] for suite in record["suites"].values()] == [1, 1]
     assert (record["status"], record["id"][:4]) == ("passed", "cpu-")
 
 
-def test_nothing_is_overwritten(project):
-    project.write({"noxfile.py": "# mine\n", ".github/workflows/wheelgrid-pr.yml": "# mine\n"})
+def test_nothing_is_overwritten(empty):
+    project = empty.write(
+        {"wheelgrid.toml": "", "noxfile.py": "# mine\n", ".github/workflows/wheelgrid-pr.yml": "# mine\n"}
+    )
     (project.root / ".github/actionlint.yml").symlink_to("nowhere")
     project.commit()
     answer = project.wheelgrid("init", "--workflows", "--json").json
@@ -100,6 +108,12 @@ def test_a_matrix_in_pyproject_is_kept(empty):
             PADDLE | {"pyproject.toml": "project.dependencies = ['paddlepaddle_gpu>=3.5.0.dev0']"},
             *("paddlepaddle-gpu", ">=3.5.0.dev0", "nightly", "cu130"),
         ),
+        (PADDLE | CPU_TEST | ON_STREAM, "paddlepaddle-gpu", "", "stable", "cu130"),
+        (PADDLE | CPU_TEST | ON_STREAM | GATED, "paddlepaddle", "", None, "cpu"),
+        (PADDLE | GATED, "paddlepaddle-gpu", "", "stable", "cu130"),
+        (PADDLE | {"csrc/kernel.cu": "reduce(x, cub::Max());"}, "paddlepaddle", "", None, "cu129"),
+        (PADDLE | {"csrc/kernel.cu": "// cub::Max() is gone"}, "paddlepaddle", "", None, "cu130"),
+        (TORCH | {"csrc/kernel.cu": "reduce(x, cub::Max());"}, "torch", "<2.11", None, "cu129"),
         (TORCH, "torch", "", None, "cu130"),
         (KERNEL | {"pyproject.toml": "build-system.requires = ['torch==2.9.1']"}, "torch", "==2.9.1", None, "cu129"),
         ({"setup.py": "", "op.cpp": "#include <ATen/ATen.h>"}, "torch", "", None, "cpu"),
@@ -113,19 +127,151 @@ def test_the_framework_is_the_one_that_the_build_uses(empty, files, package, ver
     assert (cell.framework.index and cell.framework.index.split("/")[-3]) == index
 
 
-def test_tests_are_split_by_device_and_get_what_they_import(empty):
-    both = "import torch, yaml, helpers, obscure\nif torch.cuda.is_available(): devices = ['cpu', 'cuda']\n"
-    helpers = "import scipy.special\ntry:\n    import pandas\nexcept ImportError:\n    pass\n"
-    extras = "project.optional-dependencies.test = ['einops>=0.8', 'torch']"
-    files = {"tests/test_both.py": both, "tests/helpers.py": helpers, "pyproject.toml": extras}
-    done = init(empty.write(TORCH | CPU_TEST | GPU_TEST | files | {"tests/test_broken.py": "def ("}))
-    cell = settings(empty)
-    cpu, gpu = cell.test.suites.values()
-    assert cpu.paths == ("tests/test_both.py", "tests/test_broken.py", "tests/test_plain.py")
-    assert gpu.paths == ("tests/test_both.py", "tests/test_device.py")
-    assert (cpu.gpus, gpu.gpus, gpu.optional, settings(empty, "pr").test.suites["gpu"].optional) == (0, 1, True, False)
-    assert (cpu.requires, cell.build.requires) == (("einops>=0.8", "pyyaml", "scipy"), ("ninja", "numpy"))
-    assert "import obscure;" in done.notes[0]
+def suites_of(project):
+    return {name: (suite.gpus, *suite.paths) for name, suite in settings(project).test.suites.items()}
+
+
+def test_tests_that_can_use_a_gpu_get_one(empty):
+    files = {
+        "ops/testing.py": "devices = ['cpu']\nif torch.cuda.is_available():\n    devices += ['cuda:0']\n",
+        "test/test_add.py": "from ops.testing import devices\n@parametrize('d', devices)\ndef test_add(d): pass\n",
+        "test/test_pair.py": "@skipif(torch.cuda.device_count() < 2)\ndef test_pair(): x.to('cuda:1')\n",
+    }
+    init(empty.write(TORCH | files))
+    assert suites_of(empty) == {
+        "cpu": (0, "test/test_add.py"),
+        "gpu": (1, "test"),
+        "multi-gpu": (2, "test/test_pair.py"),
+    }
+    assert settings(empty).test.suites["gpu"].exclude == ("test/test_pair.py",)
+    for event, optional in (("local", [False, True, True]), ("pr", [False] * 3)):
+        assert [suite.optional for suite in settings(empty, event).test.suites.values()] == optional
+
+
+@pytest.mark.parametrize(
+    ("code", "on_cpu"),
+    [
+        ("D = 'cuda' if torch.cuda.is_available() else 'cpu'\ndef test_a(): x.to(D)", ["tests"]),
+        ("def test_a(): pass\n@skipIf(not torch.cuda.is_available())\ndef test_b(): x.cuda()", ["tests"]),
+        ("def test_a(): pass\ndef test_b(): x.cuda()", ["tests/test_plain.py", "tests/test_x.py::test_a"]),
+        (
+            "class T(TestCase):\n def go(s): x.cuda()\n def test_a(s): pass\n def test_b(s): s.go()",
+            ["tests/test_plain.py", "tests/test_x.py::T::test_a"],
+        ),
+        ("class TestX:\n def setUp(s): set_device('gpu')\n def test_a(s): pass", ["tests/test_plain.py"]),
+        ("pytestmark = skipif(not torch.cuda.is_available())\ndef test_a(): pass", ["tests/test_plain.py"]),
+        ("def test_a(on_device): pass", ["tests/test_plain.py"]),
+    ],
+    ids=["falls back", "skips", "mixed", "method", "set-up", "all skip", "fixture"],
+)
+def test_the_suite_with_no_gpu_has_the_tests_that_pass_without_one(empty, code, on_cpu):
+    fixture = "@fixture\ndef on_device(): return x.cuda()"
+    init(empty.write(TORCH | CPU_TEST | {"tests/test_x.py": code, "tests/conftest.py": fixture}))
+    assert suites_of(empty) == {"cpu": (0, *on_cpu), "gpu": (1, "tests")}
+
+
+def test_tests_are_found_by_pytests_settings_and_scripts_are_run_as_such(empty):
+    files = {
+        "pytest.ini": "[pytest]\npython_files = test_*.py\n  check_*.py\ntestpaths = qa tests\n",
+        "qa/check_a.py": "def test_a(): pass",
+        "tests/test.py": "assert x.cuda()",
+        "tools/test_model.py": "def test_model(): pass",
+    }
+    init(empty.write(TORCH | files))
+    assert suites_of(empty) == {"cpu": (0, "qa/check_a.py"), "gpu-scripts": (1, "tests/test.py")}
+    assert settings(empty).test.suites["gpu-scripts"].isolate == "file"
+
+
+@pytest.mark.parametrize(
+    ("files", "key", "value"),
+    [
+        ({"pyproject.toml": "project.optional-dependencies = {tests = ['scipy'], docs = ['x']}"}, "extras", "tests"),
+        ({"setup.cfg": "[options.extras_require]\ntesting = scipy"}, "extras", "testing"),
+        ({"pyproject.toml": "dependency-groups.test = ['scipy']"}, "groups", "test"),
+        ({"pyproject.toml": "dependency-groups.test = ['a']\ntool.uv.sources.a.git = 'x'"}, "requires", "scipy"),
+        ({"tests/requirements.txt": "scipy"}, "requires_from", "tests/requirements.txt"),
+        ({"requirements/test.txt": "scipy", "requirements/docs.txt": "x"}, "requires_from", "requirements/test.txt"),
+        ({"test-requirements.txt": "scipy>=1\ngit+https://example.org/a"}, "requires", "scipy>=1"),
+        ({"requirements-dev.txt": "scipy\nblack\npytest_cov"}, "requires", "pytest-cov scipy"),
+    ],
+)
+def test_what_tests_need_is_taken_from_where_the_project_declares_it(empty, files, key, value):
+    init(empty.write(TORCH | files | {"tests/test_a.py": "import scipy\ndef test_a(): pass"}))
+    (suite,) = settings(empty).test.suites.values()
+    keys = suite.model_dump(include={"extras", "groups", "requires", "requires_from"}, by_alias=False)
+    assert {name: " ".join(values) for name, values in keys.items() if values} == {key: value}
+
+
+def test_imports_are_installed_only_where_their_distribution_is_known(empty):
+    files = {
+        "tests/test_a.py": "import torch, yaml, helpers, obscure, listed\ndef test_a(): pass",
+        "tests/test_b.py": "import from_git\ndef test_b(): x.to('cuda' if cuda.is_available() else 'cpu')",
+        "tests/helpers.py": "import scipy.special\ntry:\n    import pandas\nexcept ImportError:\n    pass\n",
+        "requirements.txt": "listed==0.1\nfrom-git\nfrom_git @ git+https://example.org/a",
+        "requirements-build.txt": "cmake",
+    }
+    done, cell = init(empty.write(TORCH | files)), settings(empty)
+    assert cell.test.suites["cpu"].requires == ("listed", "scipy", "pyyaml")
+    assert (cell.build.requires, cell.build.requires_from) == (("numpy",), ("requirements-build.txt",))
+    assert suites_of(empty) == {"cpu": (0, "tests/test_a.py"), "gpu": (1, "tests")}
+    assert "import from_git, which" in done.notes[0] and "import obscure;" in done.notes[1]
+
+
+def test_paddle_is_the_cpu_build_with_a_waiver_only_where_there_is_no_gpu(empty):
+    init(empty.write(PADDLE | CPU_TEST | GPU_TEST))
+    assert settings(empty).audit.waivers == ("toolkit-library:*",)
+    (empty.root / "wheelgrid.toml").unlink()
+    init(empty, gpus=[L4])
+    assert (settings(empty).framework.package, settings(empty).audit.waive) == ("paddlepaddle-gpu", ())
+    assert suites_of(empty) == {"default": (1, "tests")}
+
+
+@pytest.mark.parametrize(
+    ("script", "key", "value"),
+    [
+        ("import torch; flags = ['-std=c++17']", "min_cxx_standard", 20),
+        ("import torch; flags = ['-std=c++20']", "min_cxx_standard", None),
+        ("import paddle; flags = ['-std=c++14']", "min_cxx_standard", 17),
+        ("import torch; setup(install_requires=['torch<2.9'], flags=['-std=c++17'])", "min_cxx_standard", None),
+        ("flags = ['-gencode', 'arch=compute_86,code=sm_86']", "gpu_archs", ("8.6",)),
+        ("flags = ['-arch=sm_90a', '-arch=sm_80']", "gpu_archs", ("8.0",)),
+        ("import torch; setup(libraries=['cublas'])", "cuda_libraries", False),
+        ("import paddle; setup(libraries=['cufft'])", "cuda_libraries", True),
+    ],
+)
+def test_the_builds_own_flags_shape_the_cell(empty, script, key, value):
+    init(empty.write(KERNEL | {"setup.py": script}))
+    assert getattr(settings(empty).build, key) == value
+
+
+def test_a_missing_submodule_is_fetched_first_unless_the_build_does_not_name_it(empty):
+    empty.write(KERNEL | {"setup.py": "setup(include_dirs=['third_party/cutlass/include'])"})
+    for path in ("third_party/cutlass", "docs/theme"):
+        git(empty.root, "update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},{path}")
+    assert "--recursive third_party/cutlass && wheelgrid run" in init(empty).next_command
+    assert settings(empty).package.optional_submodules == ("docs/theme",)
+
+
+def test_an_extension_deep_in_a_large_repository_is_found_with_only_its_own_tests(empty, monkeypatch):
+    script = "import paddle\nsetup(name='deep_ops', ext_modules=CUDAExtension(['k.cu']))"
+    files = {
+        "setup.py": "setup(name='models')",
+        "deploy/infer.cu": "",
+        "templates/pyproject.toml": "[project]\nname = {{ name }}",
+        "models/layers/ops/setup.py": "setup()",
+        "models/layers/ops/setup_ops.py": script,
+        "models/layers/ops/k.cu": "",
+        "models/older/than/that/setup.py": script,
+        "models/older/than/that/k.cu": "",
+        "tests/test_model.py": "import paddle, models\ndef test_model(): pass",
+        "tests/test_ops.py": "import deep_ops\ndef test_ops(): pass",
+    }
+    done = init(empty.write(files))
+    assert (done.found.package, done.found.setup_script) == ("models/layers/ops", "setup_ops.py")
+    assert done.found.cpu_tests == ("tests/test_ops.py",) and "models/older/than/that" in str(done.notes)
+    (empty.root / "wheelgrid.toml").unlink()
+    monkeypatch.chdir(empty.root / "models/older/than/that")
+    assert init(empty).found.package == "models/older/than/that"
 
 
 @pytest.mark.parametrize(("tests", "why"), [({}, "no tests"), (GPU_TEST, "need a GPU")])
@@ -135,7 +281,7 @@ def test_where_no_test_can_run_the_next_command_only_builds(empty, tests, why):
 
 
 def test_the_hosts_gpu_and_driver_shape_the_cell(empty):
-    done = init(empty.write(KERNEL | GPU_TEST | {"setup.py": ""}), gpus=[Gpu("0", "GPU-a", "L4", "8.9", "550.54")])
+    done = init(empty.write(KERNEL | GPU_TEST | {"setup.py": ""}), gpus=[L4])
     cell = settings(empty)
     assert (cell.cuda, cell.build.gpu_archs) == ("cu129", ("8.0", "8.9", "9.0"))
     assert "--no-test" not in done.next_command
@@ -179,7 +325,7 @@ def test_a_project_that_cannot_be_read_is_left_alone(empty, files, package, prob
         (7, None),
     ],
 )
-def test_the_origin_is_an_address_that_others_can_use(url, expected):
+def test_the_origin_is_a_url_that_others_can_use(url, expected):
     assert requirement_from(json.dumps({"url": url, "vcs_info": {"vcs": "git", "commit_id": "abc"}})) == expected
 
 

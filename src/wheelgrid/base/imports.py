@@ -6,13 +6,17 @@ from collections.abc import Iterable, Iterator
 
 # An import's name is no safe guess at a distribution's, so only these are installed unasked.
 _SAME_NAME = "cmake einops hypothesis jinja2 nanobind ninja numpy packaging pandas parameterized psutil pybind11"
+_SAME_NAME += " matplotlib networkx numba shapely six sympy tabulate"
 _SAME_NAME += " expecttest requests safetensors scipy setuptools torch tqdm transformers triton wheel"
 DISTRIBUTIONS = {name: name for name in _SAME_NAME.split()} | {
     "Cython": "cython",
     "PIL": "pillow",
+    "absl": "absl-py",
+    "cv2": "opencv-python-headless",
     "ml_dtypes": "ml-dtypes",
     "setuptools_scm": "setuptools-scm",
     "skbuild": "scikit-build",
+    "skimage": "scikit-image",
     "sklearn": "scikit-learn",
     "typing_extensions": "typing-extensions",
     "yaml": "pyyaml",

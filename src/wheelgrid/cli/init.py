@@ -1,8 +1,11 @@
 """The init command."""
 
 from argparse import Namespace
+from collections.abc import Iterator
 from dataclasses import asdict
 
+from wheelgrid.base.errors import InfrastructureError
+from wheelgrid.base.words import counted, listing
 from wheelgrid.cli.screen import Screen
 from wheelgrid.machine.gpus import usable_gpus
 from wheelgrid.runs.request import Request
@@ -13,15 +16,21 @@ from wheelgrid.source.git import find_checkout
 
 
 def init(arguments: Namespace, request: Request, screen: Screen) -> int:
+    """Writes a project's first files, and prints what it guessed."""
+    try:
+        gpus = list(usable_gpus(request.machine("local")))
+    except InfrastructureError as error:
+        gpus = []
+        screen.say((f"{error.problem}\nThe matrix is written as for a host with no GPU.", "yellow"))
     done = initialize(
         find_checkout(request.source),
         matrix=request.path(request.matrix, "WHEELGRID_MATRIX"),
         package=arguments.package,
         workflows=arguments.workflows,
-        gpus=usable_gpus(request.machine("local")),
+        gpus=gpus,
         requirement=own_requirement(),
     )
-    for subject, finding in _findings(done.found).items() if done.found else ():
+    for subject, finding in _findings(done.found) if done.found else ():
         screen.say(f"{subject:11}{finding}")
     for path in done.written:
         screen.say((f"{'wrote':11}", "green"), path)
@@ -34,13 +43,21 @@ def init(arguments: Namespace, request: Request, screen: Screen) -> int:
     return 0
 
 
-def _findings(found: Survey) -> dict[str, str]:
-    tests = {"without a GPU": found.cpu_tests, "on a GPU": found.gpu_tests}
-    listed = (f"{', '.join(paths[:3])}{', ...' * (len(paths) > 3)} {where}" for where, paths in tests.items() if paths)
-    return {
-        "package": found.package + (f", built by {found.setup_script}" if found.setup_script else ""),
-        "framework": f"{found.framework or 'none'}{found.framework_version}",
-        "kernels": "CUDA" if found.has_kernels else "none",
-        "python": found.requires_python or "any",
-        "tests": "; ".join(listed) or "none",
-    }
+def _findings(found: Survey) -> Iterator[tuple[str, str]]:
+    yield "package", found.package + (f", built by {found.setup_script}" if found.setup_script else "")
+    yield "framework", f"{found.framework or 'none'}{found.framework_version}"
+    yield "kernels", "CUDA" if found.has_kernels else "none"
+    yield "python", found.requires_python or "any"
+    if found.cxx_standard:
+        yield "standard", f"C++{found.cxx_standard}"
+    if for_build := [*found.build_requires_from, *found.build_requires]:
+        yield "build uses", listing(for_build)
+    if found.unused_submodules:
+        yield "unused", f"the submodule {listing(found.unused_submodules)}"
+    for suite in found.suites:
+        yield "tests", f"{listing(suite.paths, 3)}, with {counted(suite.gpus, 'GPU') if suite.gpus else 'no GPU'}"
+    named = [f"{name} ({key})" for key, names in found.test_references.items() for name in names]
+    if not found.suites:
+        yield "tests", "none"
+    elif named or found.test_requires:
+        yield "tests use", listing([*named, *found.test_requires])

@@ -57,6 +57,9 @@ class Project:
     extras: Mapping[str, Sequence[str]] = field(default_factory=dict)
     # As written; `group_requirements` reads one.
     groups: Mapping[str, Any] = field(default_factory=dict)
+    requires_python: str = ""
+    # Distributions that uv's settings take from a repository, so that their bare names mean nothing on an index.
+    from_git: tuple[str, ...] = ()
 
 
 def read_project(folder: Path) -> Project:
@@ -70,6 +73,7 @@ def _read_project(path: Path, data: dict[str, Any]) -> Project:
     legacy = setuptools_options(folder)
     try:
         system, table = data.get("build-system", {}), data.get("project", {})
+        sources = data.get("tool", {}).get("uv", {}).get("sources", {})
         extras = table.get("optional-dependencies") or legacy.get("extras_require")
         backend = str(system.get("build-backend", _SETUPTOOLS))
         project = Project(
@@ -83,6 +87,8 @@ def _read_project(path: Path, data: dict[str, Any]) -> Project:
             canonicalize_name(str(table.get("name") or legacy.get("name") or "")),
             {canonicalize_name(k): listed(v) for k, v in (extras.items() if isinstance(extras, dict) else ())},
             dict(data.get("dependency-groups", {})),
+            str(table.get("requires-python") or legacy.get("python_requires") or ""),
+            tuple(canonicalize_name(name) for name, source in sources.items() if "git" in source),
         )
         for text in (*project.build_requires, *project.backend_requires, *project.dependencies):
             Requirement(text)

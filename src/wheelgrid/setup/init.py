@@ -63,6 +63,9 @@ def initialize(
         notes.append("The checkout has no commit yet. A run needs one.")
     command += [] if Path.cwd().is_relative_to(checkout) else ["--source", str(checkout)]
     skipped = tuple(path for path in files if path not in written)
+    if found and found.needed_submodules:
+        update = ["git", "-C", str(checkout), "submodule", "update", "--init", "--recursive", *found.needed_submodules]
+        return Initialized(found, written, skipped, tuple(notes), f"{shlex.join(update)} && {shlex.join(command)}")
     return Initialized(found, written, skipped, tuple(notes), shlex.join(command))
 
 

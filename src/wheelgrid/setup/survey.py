@@ -2,189 +2,173 @@
 
 import posixpath
 import re
-import sys
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.utils import canonicalize_name
 
-from wheelgrid.base.globs import is_test_file
-from wheelgrid.base.imports import DISTRIBUTIONS, imported_by
-from wheelgrid.model.config.table import read_toml
-from wheelgrid.model.frameworks import Paddle, PyTorch
-from wheelgrid.packages.project import read_project
+from wheelgrid.base.imports import imported_by
+from wheelgrid.model.frameworks import Paddle, PyTorch, framework_named
+from wheelgrid.packages.project import listed, read_project, setuptools_options
+from wheelgrid.packages.requirements import name_of
+from wheelgrid.setup.declared import declarations, needs_of
+from wheelgrid.setup.suites import GuessedSuite, find_tests, guess_suites, imports_of_tests
 from wheelgrid.setup.tree import NATIVE_SUFFIXES, Tree, folder_of
 
-_USES_GPU = re.compile(r"""(?i)\.(cuda|gpu)\b|["'](cuda|gpu)(:\w*)?["']|CUDAPlace|(^|/|_)(gpu|cuda)(/|_|\.py)""")
-_ASKS_FOR_GPU = re.compile(r"is_available\(|is_compiled_with_cuda\(|device_count\(")
-_LINKS_LIBRARY = re.compile(r"""(?i)(["']|-l|CUDA::)(cublas(lt)?|cusparse|cusolver|cudnn)\b""")
+_LINKS_LIBRARY = re.compile(r"""(?i)(["']|-l|CUDA::)(cublas(lt)?|cusparse|cusolver|cudnn|cufft|curand|nvrtc)\b""")
+# PyTorch's CMake files look for every library, whichever the package uses.
+_FINDS_TORCH = re.compile(r"(?i)find_package\s*\(\s*Torch\b")
+_STANDARD = re.compile(r"(?:std[= ](?:c|gnu)\+\+|(?:CXX|CUDA)_STANDARD[ =]+|(?:cxx|cuda)_std_)([12][0-9])\b")
+_REMOVED_IN_CUDA_13 = re.compile(
+    r"\bcub::(Max|Min|Sum|Equality|Inequality|LaneId|WarpId|(Transform|Counting|Constant)InputIterator)\b"
+    r"|\bthrust::(unary_function|binary_function|identity)\b"
+)
+_PADDLE_GPU_INTERFACE = re.compile(r"(\.|->)stream\(\)|\bGPUContext\b|\bGetCurrentCUDAStream\b")
 
 
 @dataclass(frozen=True)
 class Survey:
     package: str
+    # Folders that hold further extensions.
+    other_packages: tuple[str, ...]
     setup_script: str | None
     # A distribution's name, and the versions of it that the project accepts.
     framework: str | None
     framework_version: str
-    has_kernels: bool
-    links_cuda_libraries: bool
     requires_python: str
+
+    has_kernels: bool
+    # The script compiles them only against GPU Paddle, and otherwise builds operators for the CPU.
+    kernels_are_optional: bool
+    # What the kernels call that CPU Paddle lacks, or CUDA 13 does.
+    gpu_paddle_call: str | None
+    cuda_12_call: str | None
+    # The architectures that the build names itself, with no way to choose others.
+    fixed_gpu_archs: tuple[str, ...]
+    cxx_standard: int | None
+    links_cuda_libraries: bool
+    finds_torch_with_cmake: bool
+    # Submodules that are not checked out, by whether the build names them.
+    needed_submodules: tuple[str, ...]
+    unused_submodules: tuple[str, ...]
     build_requires: tuple[str, ...]
-    # Folders and files. A file that has tests of both kinds is in both.
+    build_requires_from: tuple[str, ...]
+
+    suites: tuple[GuessedSuite, ...]
+    # The suites' paths, by whether they get a GPU.
     cpu_tests: tuple[str, ...]
     gpu_tests: tuple[str, ...]
+    # The extras, groups and files that say what tests need, by matrix key.
+    test_references: dict[str, list[str]]
     test_requires: tuple[str, ...]
+    imports_without_wheel: tuple[str, ...]
     unknown_imports: tuple[str, ...]
 
 
 def survey_project(checkout: Path, given_package: str | None) -> Survey:
+    """Returns what can be told of a project by reading its files."""
     tree = Tree.of(checkout)
-    package = tree.find_package(given_package)
-    files, scripts = tree.under(package), tree.setup_scripts(package)
+    package, *other_packages = tree.find_packages(given_package, Path.cwd())
+    project = read_project(checkout / package)
+    files = [name for name in tree.under(package) if not _in_other_package(name, package, other_packages)]
     if not any(name.endswith(NATIVE_SUFFIXES) for name in files):
         # As with python/setup.py beside csrc/.
-        files += [name for name in tree.under(".") if name.endswith(NATIVE_SUFFIXES)]
-    project = read_project(checkout / package)
-    plain = posixpath.normpath(f"{package}/setup.py")
-    other_name = scripts and plain not in scripts and project.backend.startswith("setuptools")
-    script = scripts[0] if other_name else plain if plain in scripts else None
-    script_text = tree.text(script) if script else ""
-    recipe = "\n".join([script_text, *(tree.text(name) for name in files if name.endswith("CMakeLists.txt"))])
-    pyproject = read_toml(path) if (path := checkout / package / "pyproject.toml").is_file() else {}
-    building, running = _requirements(project.build_requires), _requirements(project.dependencies)
-    running += _requirements(_listed_in(script_text, "install_requires"))
-    framework, version = _framework(tree, files, script_text, building, running)
-    tests = _test_files(tree, package)
-    cpu_tests, gpu_tests = _split_by_device(tree, tests)
-    for_tests = _requirements(_declared_for_tests(pyproject))
-    needed = _imports_of_tests(tree, tests) - {"pytest", "_pytest", _module_of(framework)}
-    known = {_name_of(requirement) for requirement in running + for_tests}
-    ours = {framework, *Paddle.distributions, canonicalize_name(str(_at(pyproject, "project", "name")))}
+        files += [name for name in tree.under(".") if name.endswith((*NATIVE_SUFFIXES, "CMakeLists.txt"))]
+    scripts = tree.setup_scripts(package) if project.backend.startswith("setuptools") else []
+    script_name = posixpath.basename(scripts[0]) if scripts else None
+    script = tree.text(scripts[0]) if scripts else ""
+    recipes = (name for name in files if name.endswith(("CMakeLists.txt", ".cmake", "meson.build", "pyproject.toml")))
+    recipe = re.sub(r"(?m)^\s*#.*", "", "\n".join([script, *map(tree.text, recipes)]))
+    native = "\n".join(tree.text(name) for name in files if name.endswith((*NATIVE_SUFFIXES, ".h", ".cuh", ".hpp")))
+    native = re.sub(r"(?s)//[^\n]*|/\*.*?\*/", "", native)
+    options = setuptools_options(checkout / package, script_name)
+    running = [*project.dependencies, *listed(options.get("install_requires"))]
+    framework, version = _framework(script, native, project.build_requires, running)
+    known = framework_named(framework)
+    declared = list(declarations(tree, package, project))
+
+    for_build = [d for d in declared if d.key == "requires-from" and d.is_for("build", package)]
+    provided = [*known.distributions, "setuptools", *map(name_of, project.build_requires)]
+    build = needs_of(for_build, imported_by([script]), provided, declared)
+
     # An extension module has no .py file; only the build's own files name it.
-    built = set(re.findall(r"\w+", f"{recipe} {_at(pyproject, 'project', 'name')}".replace("-", "_")))
-    unknown = needed - DISTRIBUTIONS.keys() - built
+    built = set(re.findall(r"""["'(]\s*(\w+)""", f"{recipe} '{project.name.replace('-', '_')}"))
+    top_modules = {Path(name).parent.name for name in files if name.endswith("/__init__.py")}
+    tests = find_tests(tree, package, (built - imported_by([script]) | top_modules) - {*known.modules, "numpy"})
+    tests = [name for name in tests if not _in_other_package(name, package, other_packages)]
+    for_tests = [declaration for declaration in declared if declaration.is_for("test", package)]
+    # pytest's settings may name a plugin that only a list for developers has.
+    plugins = {
+        name_of(r) for d in declared for r in d.requirements if not for_tests and name_of(r).startswith("pytest-")
+    }
+    imports = (imports_of_tests(tree, tests) | plugins) - set(known.modules)
+    test = needs_of(for_tests, imports, [*known.distributions, project.name, *map(name_of, running)], declared)
+    suites = guess_suites(tree, tests, test.without_wheel)
+
+    optional = "is_compiled_with_cuda" in script and "CppExtension" in script
+    gpu_call = _PADDLE_GPU_INTERFACE.search(native) or re.search(r"is_compiled_with_cuda|paddle\.version\.cuda", script)
+    # A project that tests the version has a way for each.
+    old_call = not re.search(r"CUB_VERSION|CCCL_|VER\w* *>=? *1(3|209)", native) and _REMOVED_IN_CUDA_13.search(native)
+    needed = [name for name in tree.missing_submodules if _is_named(name, recipe, native)]
     return Survey(
         package=package,
-        setup_script=posixpath.basename(script) if script and other_name else None,
+        other_packages=tuple(other_packages),
+        setup_script=None if script_name == "setup.py" else script_name,
         framework=framework,
         framework_version=version,
-        has_kernels=any(name.endswith(".cu") for name in files) or "CUDAExtension(" in script_text,
+        requires_python=project.requires_python or str(options.get("python_requires", "")),
+        has_kernels=any(name.endswith(".cu") for name in files) or "CUDAExtension(" in script,
+        kernels_are_optional=optional,
+        gpu_paddle_call=gpu_call[0].lstrip(".->") if gpu_call else None,
+        cuda_12_call=old_call[0] if old_call else None,
+        fixed_gpu_archs=_fixed_gpu_archs(recipe),
+        cxx_standard=min(map(int, _STANDARD.findall(recipe)), default=None),
         links_cuda_libraries=bool(_LINKS_LIBRARY.search(recipe)),
-        requires_python=_requires_python(pyproject, script_text),
-        build_requires=_undeclared(imported_by([script_text]) - {_module_of(framework)}, map(_name_of, building)),
-        cpu_tests=cpu_tests,
-        gpu_tests=gpu_tests,
-        test_requires=(*(str(r) for r in for_tests if _name_of(r) not in ours), *_undeclared(needed, known)),
-        unknown_imports=tuple(sorted(name for name in unknown if canonicalize_name(name) not in known)),
+        finds_torch_with_cmake=bool(_FINDS_TORCH.search(recipe)),
+        needed_submodules=tuple(needed),
+        unused_submodules=tuple(name for name in tree.missing_submodules if name not in needed),
+        build_requires=build.requires,
+        build_requires_from=tuple(build.references.get("requires-from", ())),
+        suites=tuple(suites),
+        cpu_tests=tuple(path for suite in suites if not suite.gpus for path in suite.paths),
+        gpu_tests=tuple(path for suite in suites if suite.gpus for path in suite.paths),
+        test_references=test.references,
+        test_requires=(*test.requires, *listed(options.get("tests_require"))),
+        imports_without_wheel=test.without_wheel,
+        unknown_imports=tuple(name for name in test.unknown if name not in built),
     )
 
 
-def _framework(
-    tree: Tree, files: Sequence[str], script: str, building: list[Requirement], running: list[Requirement]
-) -> tuple[str | None, str]:
+def _in_other_package(name: str, package: str, others: Sequence[str]) -> bool:
+    return any(name.startswith(f"{other}/") and not f"{package}/".startswith(f"{other}/") for other in others)
+
+
+def _framework(script: str, native: str, building: Sequence[str], running: Sequence[str]) -> tuple[str | None, str]:
     """What the build itself uses decides: a package that only calls a framework is not built against it."""
-    imported = imported_by([script], optional=True)
-    sources = (tree.text(name) for name in files if name.endswith((*NATIVE_SUFFIXES, ".h", ".cuh", ".hpp")))
-    included = {name for text in sources for name in re.findall(r'#\s*include\s*[<"](paddle|torch|ATen)/', text)}
-    included = {"torch" if name == "ATen" else name for name in included}
+    headers = re.findall(r'#\s*include\s*[<"](paddle|torch|ATen)/', native)
+    included = {"torch" if name == "ATen" else name for name in headers}
     frameworks = (Paddle(), PyTorch())
-    required = {f.modules[0] for f in frameworks if any(_name_of(r) in f.distributions for r in building)}
-    for evidence in (imported, required, included):
+    required = {f.modules[0] for f in frameworks if any(name_of(text) in f.distributions for text in building)}
+    for evidence in (imported_by([script], optional=True), required, included):
         for framework in (framework for framework in frameworks if framework.modules[0] in evidence):
-            named = [r for r in building + running if _name_of(r) in framework.distributions]
-            version = SpecifierSet(",".join(str(r.specifier) for r in named if not r.marker))
-            return _name_of(named[-1]) if named else framework.distributions[0], str(version)
+            named = [text for text in (*building, *running) if name_of(text) in framework.distributions]
+            version = SpecifierSet(",".join(str(r.specifier) for r in map(Requirement, named) if not r.marker))
+            return name_of(named[-1]) if named else framework.distributions[0], str(version)
     return None, ""
 
 
-def _module_of(framework: str | None) -> str:
-    return "paddle" if framework in Paddle.distributions else framework or ""
+def _fixed_gpu_archs(recipe: str) -> tuple[str, ...]:
+    if re.search(r"ARCH_LIST|get_device_(capability|properties)|compute_[{%'\"]", recipe):
+        return ()
+    named = re.findall(r"(?:code=|arch[= ])sm_([0-9]+)([0-9][af]?)\b", recipe)
+    return tuple(dict.fromkeys(f"{major}.{minor}" for major, minor in named))
 
 
-def _test_files(tree: Tree, package: str) -> list[str]:
-    for folder in (package, "."):
-        found = [n for n in tree.under(folder, tests=True) if is_test_file(n)]
-        if tests := [name for name in found if not re.search(r"(^|/)benchmarks?/", name)]:
-            return tests
-    return []
-
-
-def _split_by_device(tree: Tree, tests: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    cpu, gpu = set(), set()
-    for name in tests:
-        text = tree.text(name)
-        uses_gpu = _USES_GPU.search(text) or _USES_GPU.search(name)
-        if uses_gpu:
-            gpu.add(name)
-        if not uses_gpu or (_ASKS_FOR_GPU.search(text) and re.search(r"""(?i)["']cpu["']|_cpu|CPUPlace""", text)):
-            cpu.add(name)
-    return _as_folders(tree, cpu), _as_folders(tree, gpu)
-
-
-def _as_folders(tree: Tree, chosen: set[str]) -> tuple[str, ...]:
-    """A test folder stands for its files where it holds no others, so that new tests are picked up."""
-    others = (name for name in tree.files if is_test_file(name) and name not in chosen)
-    mixed = {parent for name in others for parent in Path(name).parents}
-
-    def widest(name: str) -> str:
-        folders = (p for p in reversed(Path(name).parents) if p not in mixed and {"test", "tests"} & set(p.parts))
-        return next(folders, Path(name)).as_posix()
-
-    return tuple(sorted(set(map(widest, chosen))))
-
-
-def _imports_of_tests(tree: Tree, tests: Sequence[str]) -> set[str]:
-    """Those of the helpers beside and above the tests too, less what the project or Python itself provides."""
-    folders = {p.as_posix() for name in tests for p in Path(name).parents if {"test", "tests"} & set(p.parts)}
-    helpers = [n for n in tree.files if n.endswith(".py") and folder_of(n) in folders and not is_test_file(n)]
-    own = {part for name in tree.files if name.endswith(".py") for part in Path(name).with_suffix("").parts}
-    texts = [tree.text(path) for path in (*tests, *helpers)]
-    imported = imported_by(texts)
-    # PyTorch's test helpers import these without requiring them.
-    if any("torch.testing._internal" in text for text in texts):
-        imported |= {"expecttest", "numpy"}
-    return imported - (own - DISTRIBUTIONS.keys()) - sys.stdlib_module_names
-
-
-def _declared_for_tests(pyproject: dict[str, Any]) -> list[object]:
-    tables = (("project", "optional-dependencies"), ("dependency-groups",))
-    groups = (_at(pyproject, *table, name) for table in tables for name in ("test", "tests", "testing"))
-    return [item for group in groups if isinstance(group, list) for item in group]
-
-
-def _requires_python(pyproject: dict[str, Any], script: str) -> str:
-    in_script = re.search(r"""python_requires\s*=\s*["']([^"']+)["']""", script)
-    return str(_at(pyproject, "project", "requires-python") or (in_script[1] if in_script else ""))
-
-
-def _listed_in(script: str, keyword: str) -> list[str]:
-    listed = re.search(rf"{keyword}\s*=\s*\[([^\]]*)\]", script)
-    return re.findall(r"""["']([^"']+)["']""", listed[1]) if listed else []
-
-
-def _undeclared(modules: set[str], declared: Iterable[str]) -> tuple[str, ...]:
-    return tuple(sorted({DISTRIBUTIONS[name] for name in modules & DISTRIBUTIONS.keys()} - set(declared)))
-
-
-def _requirements(texts: Iterable[object]) -> list[Requirement]:
-    found = []
-    for text in (text for text in texts if isinstance(text, str)):
-        with suppress(InvalidRequirement):
-            found.append(Requirement(text))
-    return found
-
-
-def _name_of(requirement: Requirement) -> str:
-    return canonicalize_name(requirement.name)
-
-
-def _at(value: object, *keys: str) -> object:
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
+def _is_named(submodule: str, recipe: str, native: str) -> bool:
+    """A build that walks a folder such as third_party may use whatever lies in it."""
+    name, parent = posixpath.basename(submodule), posixpath.basename(folder_of(submodule))
+    walked = re.search(rf"add_subdirectory\s*\(\s*{re.escape(parent)}\s*\)|submodule", recipe)
+    included = re.search(rf"#\s*include.*\b{re.escape(name)}/", native)
+    return bool(walked or included or re.search(rf"(?i)\b{re.escape(name)}\b", recipe))

@@ -146,7 +146,7 @@ def _build_task(workdir: WorkDir, environment: Environment, mounts: list[Mount])
         config_settings=build.config_settings,
         cuda_version=None if cell.cuda == "cpu" else cuda_version(cell.cuda),
         gencode=[f"-gencode=arch=compute_{target.partition('_')[2]},code={target}" for target in targets],
-        min_cxx_standard=None,
+        min_cxx_standard=build.min_cxx_standard,
         timeout=build.timeout,
         cache_objects=run.options.reuse,
         compilers=run.runtime.fingerprint(site_for(run, cell, build, environment))["compilers"],
