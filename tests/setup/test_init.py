@@ -189,6 +189,7 @@ def test_tests_are_found_by_pytests_settings_and_scripts_are_run_as_such(empty):
         ({"setup.cfg": "[options.extras_require]\ntesting = scipy"}, "extras", "testing"),
         ({"pyproject.toml": "dependency-groups.test = ['scipy']"}, "groups", "test"),
         ({"pyproject.toml": "dependency-groups.test = ['a']\ntool.uv.sources.a.git = 'x'"}, "requires", "scipy"),
+        ({"setup.py": "setup(install_requires=['scipy<2', 'six>=1'])"}, "requires", "scipy<2"),
         ({"tests/requirements.txt": "scipy"}, "requires_from", "tests/requirements.txt"),
         ({"requirements/test.txt": "scipy", "requirements/docs.txt": "x"}, "requires_from", "requirements/test.txt"),
         ({"test-requirements.txt": "scipy>=1\ngit+https://example.org/a"}, "requires", "scipy>=1"),

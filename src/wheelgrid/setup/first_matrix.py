@@ -215,7 +215,9 @@ def _build_table(survey: Survey, choice: _Choice, gpus: Sequence[Gpu]) -> list[s
     least, who = _least_cxx_standard(choice)
     if survey.cxx_standard and survey.cxx_standard < least:
         lines.append(f"min-cxx-standard = {least}  # the build asks for C++{survey.cxx_standard}, which {who} refuses")
-    lines += [_key("requires", survey.build_requires)] if survey.build_requires else []
+    # With no suite, the wheel's requirements are resolved under the build's.
+    requires = survey.build_requires + (() if survey.suites else survey.capped_requires)
+    lines += [_key("requires", requires)] if requires else []
     lines += [_literal("requires-from", survey.build_requires_from)] if survey.build_requires_from else []
     return [*lines, "host-fallback = true  # a local run with no Docker engine uses the host"]
 
@@ -231,7 +233,7 @@ def _least_cxx_standard(choice: _Choice) -> tuple[int, str]:
 def _test_tables(survey: Survey, suites: Sequence[GuessedSuite]) -> list[str]:
     if not suites:
         return ["# [test]", '# paths = ["tests"]', "# gpus = 1"]
-    needs = {**survey.test_references, "requires": survey.test_requires}
+    needs = {**survey.test_references, "requires": survey.test_requires + survey.capped_requires}
     lines = ["[test]", *(_literal(key, names) for key, names in needs.items() if names)]
     if len(suites) == 1:
         return [*lines, *_suite_keys(suites[0])]

@@ -55,6 +55,8 @@ class Survey:
     unused_submodules: tuple[str, ...]
     build_requires: tuple[str, ...]
     build_requires_from: tuple[str, ...]
+    # What the script's install_requires hold back. The lock cannot see them, and might choose something newer.
+    capped_requires: tuple[str, ...]
 
     suites: tuple[GuessedSuite, ...]
     # The suites' paths, by whether they get a GPU.
@@ -84,7 +86,8 @@ def survey_project(checkout: Path, given_package: str | None) -> Survey:
     native = "\n".join(tree.text(name) for name in files if name.endswith((*NATIVE_SUFFIXES, ".h", ".cuh", ".hpp")))
     native = re.sub(r"(?s)//[^\n]*|/\*.*?\*/", "", native)
     options = setuptools_options(checkout / package, script_name)
-    running = [*project.dependencies, *listed(options.get("install_requires"))]
+    in_script = listed(options.get("install_requires"))
+    running = [*project.dependencies, *in_script]
     framework, version = _framework(script, native, project.build_requires, running)
     known = framework_named(framework)
     declared = list(declarations(tree, package, project))
@@ -131,6 +134,7 @@ def survey_project(checkout: Path, given_package: str | None) -> Survey:
         unused_submodules=tuple(name for name in tree.missing_submodules if name not in needed),
         build_requires=build.requires,
         build_requires_from=tuple(build.references.get("requires-from", ())),
+        capped_requires=tuple(r for r in in_script if _is_capped(r) and name_of(r) not in known.distributions),
         suites=tuple(suites),
         cpu_tests=tuple(path for suite in suites if not suite.gpus for path in suite.paths),
         gpu_tests=tuple(path for suite in suites if suite.gpus for path in suite.paths),
@@ -157,6 +161,10 @@ def _framework(script: str, native: str, building: Sequence[str], running: Seque
             version = SpecifierSet(",".join(str(r.specifier) for r in map(Requirement, named) if not r.marker))
             return name_of(named[-1]) if named else framework.distributions[0], str(version)
     return None, ""
+
+
+def _is_capped(requirement: str) -> bool:
+    return any(not clause.operator.startswith(">") for clause in Requirement(requirement).specifier)
 
 
 def _fixed_gpu_archs(recipe: str) -> tuple[str, ...]:
