@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from support.wheels import make_wheel
 
 from wheelgrid.environment.images.recipe import read_pins
 from wheelgrid.environment.images.toolchains import cached_toolchain
@@ -51,3 +52,11 @@ def wrapper(tmp_path):
 def caching_wrapper(wrapper, machine):
     wrapper.ccache = str(cached_toolchain(machine, "ccache", read_pins("x86_64", "ccache"), "x86_64") / "bin/ccache")
     return wrapper
+
+
+@pytest.fixture
+def pure_project(project):
+    """For what holds of any build: this one only copies a wheel of pure Python, and so starts no compiler."""
+    wheel = make_wheel(project.root, "tiny", "1.0", {"tiny/__init__.py": ""}, requires=["tinyfw"])
+    project.configure(build={"command": f"cp {wheel.name} {{out}}"}).commit()
+    return project

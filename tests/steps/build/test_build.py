@@ -39,7 +39,7 @@ def test_a_cell_is_built_audited_tested_and_recorded(project, index):
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
-        ("python setup.py -q bdist_wheel", "The build ended well, but left no wheel."),
+        ("touch a-1-py3-none-any.whl", "The build ended well, but left no wheel."),
         ("touch {out}/a-1-py3-none-any.whl {out}/b-1-py3-none-any.whl", "The build left 2 wheels"),
         ("echo junk > {out}/a-1-py3-none-any.whl", "The build made a damaged a-1-py3-none-any.whl"),
         ("no-such-tool | cat; python setup.py bdist_wheel -d {out}", "no-such-tool"),
@@ -127,7 +127,8 @@ def test_a_wheel_that_fails_its_audit_is_not_tested_unless_the_finding_is_waived
     cuda_project.configure(audit={"waive": [record["audit"]["findings"][0]["code"]]}).wheelgrid("run")
 
 
-def test_jobs_are_bounded_by_memory_and_halved_once_after_a_kill(project):
+def test_jobs_are_bounded_by_memory_and_halved_once_after_a_kill(pure_project):
+    project = pure_project
     project.runner |= {"jobs": 16, "memory": "16g"}
     killed = 'echo "jobs: $MAX_JOBS"; [ "$MAX_JOBS" -le {} ] || sh -c \'kill -9 $$\''
     result = project.configure(build={"before": [killed.replace("{}", "2")]}).wheelgrid("build")
@@ -136,7 +137,7 @@ def test_jobs_are_bounded_by_memory_and_halved_once_after_a_kill(project):
     assert "memory" in result.cause()
 
 
-def test_only_the_machines_faults_are_tried_again(project, tmp_path):
+def test_only_the_machines_faults_are_retried(project, tmp_path):
     project.runner["retries"] = 1
     tries = tmp_path / "tries"
     for fault, code, count in (("cp setup.py /dev/full", 3, 2), ("false", 1, 1)):

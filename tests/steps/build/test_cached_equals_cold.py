@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import re
 
 import pytest
 from support.wheels import make_framework
@@ -24,6 +25,7 @@ def including(name):
     return {"src/a.c": f"#include {name}\n{VALUE}", "one.h": "", "two.h": "#define V 2\n"}
 
 
+EMBEDS = r"""__asm__(".incbin \"blob\"");"""
 PLAIN = {"src/a.c": VALUE}
 # The files, the command, and a change: to files, or in capitals to variables.
 CHANGES = {
@@ -41,6 +43,7 @@ CHANGES = {
     "an option file in another": ({**PLAIN, "a": "@b", "b": "-DV=1"}, "gcc @a", {"b": "-DV=2"}),
     "a specs file": ({**PLAIN, "s": "*cpp:\n+ -DV=1\n"}, "gcc -specs=s", {"s": "*cpp:\n+ -DV=2\n"}),
     "a script's variable": ({**PLAIN, "cc": '#!/bin/sh\nexec gcc $MORE "$@"'}, "./cc", {"MORE": "-DV=2"}),
+    "a file that only the assembler reads": ({"src/a.c": EMBEDS, "blob": "1"}, "gcc", {"blob": "2"}),
     "the commit's time": ({"src/a.c": "char *a = __TIME__, *b = __DATE__;"}, "gcc", {"SOURCE_DATE_EPOCH": "1000000"}),
 }
 
@@ -56,7 +59,7 @@ def test_no_object_is_stale(caching_wrapper, files, compiler, change):
 
     before = compiled()
     assert compiled() == before
-    assert read_compiles(wrapper.root)[-1].cached or "__TIME__" in files["src/a.c"]
+    assert read_compiles(wrapper.root)[-1].cached or re.search("__TIME__|incbin", files["src/a.c"])
     env |= {name: value for name, value in change.items() if name.isupper()}
     wrapper.write({name: text for name, text in change.items() if not name.isupper()})
     assert compiled() == compiled(ccache=None) != before
