@@ -24,7 +24,7 @@ DISTRIBUTIONS = {name: name for name in _SAME_NAME.split()} | {
 
 
 def parse(source: str | bytes) -> ast.Module:
-    """Code that cannot be read counts as empty; whatever runs it will report it."""
+    """Returns the syntax tree, which is empty for broken code: whatever runs that will report it."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(source)
@@ -33,11 +33,12 @@ def parse(source: str | bytes) -> ast.Module:
 
 
 def imported_by(sources: Iterable[str], *, optional: bool = False) -> set[str]:
+    """Returns the top modules that any of the sources imports, as `imports_in` finds them."""
     return {name for source in sources for name in imports_in(parse(source), optional=optional)}
 
 
 def imports_in(node: ast.AST, *, optional: bool) -> Iterator[str]:
-    """Top modules. Those inside a `try` count only with `optional`."""
+    """Yields the top modules that are imported. Those inside a `try` count only with `optional`."""
     if isinstance(node, ast.Import):
         yield from (alias.name.partition(".")[0] for alias in node.names)
     elif isinstance(node, ast.ImportFrom) and node.module and not node.level:

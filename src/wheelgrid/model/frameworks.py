@@ -14,38 +14,28 @@ from wheelgrid.model.records import FrameworkIdentity, Pin
 
 
 class Framework(Protocol):
-    @property
-    def distributions(self) -> tuple[str, ...]:
-        """Every name it is published under. They hold the same files, so only one may be installed."""
-
-    @property
-    def modules(self) -> tuple[str, ...]:
-        """Its top module, then those that a build imports."""
-
-    @property
-    def undeclared_requires(self) -> tuple[str, ...]:
-        """Packages that importing it needs, and that its metadata leaves out."""
-
-    @property
-    def build_tools(self) -> tuple[str, ...]:
-        """Packages that its extension builder uses without requiring them."""
-
-    @property
-    def gpu_count(self) -> str | None:
-        """A Python expression: how many GPUs it sees."""
+    # Every name it is published under. They hold the same files, so only one may be installed.
+    distributions: tuple[str, ...]
+    # Its top module, then those that a build imports.
+    modules: tuple[str, ...] = ()
+    # Packages that importing it needs, and that its metadata leaves out.
+    undeclared_requires: tuple[str, ...] = ()
+    # Packages that its extension builder uses without requiring them.
+    build_tools: tuple[str, ...] = ()
+    # A Python expression: how many GPUs it sees.
+    gpu_count: str | None = None
 
     def build_variables(self, gpu_archs: Sequence[str]) -> dict[str, str]:
-        """Variables that make it build CUDA code for these architectures on a host with no GPU."""
+        """Returns variables that make it build CUDA code for these architectures on a host with no GPU."""
 
     def identify(self, pin: Pin, wheel: Path) -> FrameworkIdentity:
-        """Read from the wheel, without importing it."""
+        """Returns its commit and CUDA version, read from the wheel without importing it."""
 
 
-class Paddle:
+class Paddle(Framework):
     distributions = ("paddlepaddle", "paddlepaddle-gpu")
     modules = ("paddle", "paddle.utils.cpp_extension")
     undeclared_requires = ("setuptools",)
-    build_tools = ()
     gpu_count = "paddle.device.cuda.device_count()"
 
     def build_variables(self, gpu_archs: Sequence[str]) -> dict[str, str]:
@@ -58,10 +48,9 @@ class Paddle:
         return _identity(pin, values.get("commit"), values.get("cuda_version"))
 
 
-class PyTorch:
+class PyTorch(Framework):
     distributions = ("torch",)
     modules = ("torch", "torch.utils.cpp_extension")
-    undeclared_requires = ()
     # Without ninja it compiles one file at a time.
     build_tools = ("setuptools", "ninja")
     gpu_count = "torch.cuda.device_count()"
@@ -74,13 +63,9 @@ class PyTorch:
         return _identity(pin, values.get("git_version"), values.get("cuda"))
 
 
-@dataclass(frozen=True)
-class Generic:
+@dataclass
+class Generic(Framework):
     distributions: tuple[str, ...]
-    modules: tuple[str, ...] = ()
-    undeclared_requires: tuple[str, ...] = ()
-    build_tools: tuple[str, ...] = ()
-    gpu_count: None = None
 
     def build_variables(self, gpu_archs: Sequence[str]) -> dict[str, str]:
         return {}
@@ -92,20 +77,21 @@ class Generic:
 
 
 def framework_named(distribution: str | None) -> Framework:
+    """Returns what is known of the framework that is published under this name."""
     if not distribution:
         return Generic(())
     name = canonicalize_name(distribution)
-    known: tuple[Framework, ...] = (Paddle(), PyTorch())
-    return next((framework for framework in known if name in framework.distributions), Generic((name,)))
+    return next((known for known in (Paddle(), PyTorch()) if name in known.distributions), Generic((name,)))
 
 
 def read_specifier(text: str) -> SpecifierSet:
-    """A bare version means exactly that version."""
+    """Returns the specifier in `text`, where a bare version means exactly that version."""
     text = text.strip()
     return SpecifierSet(f"=={text}" if text[:1].isdigit() else text)
 
 
 def is_exact(specifier: SpecifierSet) -> bool:
+    """Returns whether the specifier pins one version."""
     return any(clause.operator in ("==", "===") and "*" not in clause.version for clause in specifier)
 
 

@@ -37,7 +37,7 @@ def initialize(
     gpus: Sequence[Gpu],
     requirement: str | None,
 ) -> Initialized:
-    """`requirement` is what installs wheelgrid on another machine, if that is known."""
+    """Writes the files that the checkout lacks. `requirement` installs wheelgrid on another machine, if known."""
     name = _matrix_name(checkout, matrix)
     files, notes, found = {name: ""}, [], None
     command = ["wheelgrid", "run", *(["-m", name] if matrix else [])]
@@ -50,12 +50,12 @@ def initialize(
     if workflows:
         files |= workflow_files(name, _main_branch(checkout), requirement)
     written = tuple(path for path, text in files.items() if _create(checkout / path, text))
-    if "noxfile.py" not in written and b"wheelgrid" not in _bytes_of(checkout / "noxfile.py"):
+    if not (noxfile := checkout / "noxfile.py").is_file() or b"wheelgrid" not in noxfile.read_bytes():
         notes.append(f"For nox sessions, add to noxfile.py: import wheelgrid.nox; {_registration(name)}")
     if workflows and not requirement:
         notes.append(
             f"The workflows need the repository variable {REQUIREMENT_VARIABLE}: where pip gets wheelgrid, "
-            "as git+https://HOST/PATH@COMMIT. This installation came from no address that they could use."
+            "as git+https://HOST/PATH@COMMIT. This installation came from no URL that they could use."
         )
     if workflows:
         notes.append("GPU tests and the nightly run need a self-hosted runner with the label gpu.")
@@ -63,10 +63,11 @@ def initialize(
         notes.append("The checkout has no commit yet. A run needs one.")
     command += [] if Path.cwd().is_relative_to(checkout) else ["--source", str(checkout)]
     skipped = tuple(path for path in files if path not in written)
+    next_command = shlex.join(command)
     if found and found.needed_submodules:
         update = ["git", "-C", str(checkout), "submodule", "update", "--init", "--recursive", *found.needed_submodules]
-        return Initialized(found, written, skipped, tuple(notes), f"{shlex.join(update)} && {shlex.join(command)}")
-    return Initialized(found, written, skipped, tuple(notes), shlex.join(command))
+        next_command = f"{shlex.join(update)} && {next_command}"
+    return Initialized(found, written, skipped, tuple(notes), next_command)
 
 
 def _matrix_name(checkout: Path, given: Path | None) -> str:
@@ -107,7 +108,3 @@ def _create(path: Path, text: str) -> bool:
     except FileExistsError:
         return False
     return True
-
-
-def _bytes_of(path: Path) -> bytes:
-    return path.read_bytes() if path.is_file() else b""

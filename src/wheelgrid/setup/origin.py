@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 
 def own_requirement() -> str | None:
+    """Returns a requirement that installs this wheelgrid on another machine, if there is one."""
     try:
         return requirement_from(metadata.distribution("wheelgrid").read_text("direct_url.json") or "")
     except metadata.PackageNotFoundError:
@@ -13,16 +14,16 @@ def own_requirement() -> str | None:
 
 
 def requirement_from(direct_url: str) -> str | None:
-    """A requirement that installs the same code on another machine; None for a local file or folder."""
+    """Returns the requirement for a direct_url.json, less credentials; None for a local file or folder."""
     try:
         record = json.loads(direct_url)
-        address = urlsplit(record["url"])
-        if address.scheme not in ("https", "http", "ssh", "git"):
+        parts = urlsplit(record["url"])
+        if parts.scheme not in ("https", "http", "ssh", "git"):
             return None
-        login, _, host = address.netloc.rpartition("@")
+        credentials, _, host = parts.netloc.rpartition("@")
         # Over http, even a lone user name may be a token.
-        user = f"{login.partition(':')[0]}@" if login and address.scheme == "ssh" else ""
-        url = f"{address.scheme}://{user}{host}{address.path}"
+        user = f"{credentials.partition(':')[0]}@" if credentials and parts.scheme == "ssh" else ""
+        url = f"{parts.scheme}://{user}{host}{parts.path}"
         if vcs := record.get("vcs_info"):
             url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
         return f"wheelgrid @ {url}" + (f"#subdirectory={record['subdirectory']}" if "subdirectory" in record else "")

@@ -18,6 +18,8 @@ _CONDA_PLATFORMS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 
 
 def cached_toolchain(machine: Machine, name: str, pins: Sequence[ToolPin], arch: str) -> Path:
+    """Returns the folder in the cache that holds the pinned toolchain, fetching it the first time."""
+
     def fill(entry: Path) -> None:
         machine.emit(Notice(f"Fetching the pinned {name} into the cache; this happens once."))
         install_toolchain(machine, pins, arch, entry, entry)
@@ -28,7 +30,7 @@ def cached_toolchain(machine: Machine, name: str, pins: Sequence[ToolPin], arch:
 
 
 def install_toolchain(machine: Machine, pins: Sequence[ToolPin], arch: str, folder: Path, final_path: Path) -> None:
-    """`final_path` is where the folder will be when it is used."""
+    """Downloads and unpacks the pins into `folder`. `final_path` is where the folder will be when it is used."""
     files = machine.in_parallel(lambda pin: _download(machine, pin), pins)
     if conda_files := [file for file in files if file.suffix != ".whl"]:
         with machine.cache.scratch() as unpacked:

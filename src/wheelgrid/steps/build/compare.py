@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def differences(one: Path, other: Path) -> list[str]:
-    """A line for each member that differs, with its ELF sections where it is a library."""
+    """Returns a line for each member that differs, with its ELF sections where it is a library."""
     with zipfile.ZipFile(one) as first, zipfile.ZipFile(other) as second:
         sums = [{m.filename: (m.CRC, m.file_size) for m in archive.infolist()} for archive in (first, second)]
         lines = [f"{name}: only in one of them" for name in sorted(sums[0].keys() ^ sums[1].keys())]

@@ -22,7 +22,7 @@ _ZIP_EPOCH = (1980, 1, 1, 0, 0, 0)
 
 
 def repack(wheel: Path, folder: Path, local_version: str | None = None, pinned: Pin | None = None) -> Path:
-    """Faults such as a wrong RECORD are carried over, for the audit to find."""
+    """Writes the wheel anew in `folder`, and returns its path. Faults such as a wrong RECORD stay, for the audit."""
     try:
         parse_wheel_filename(wheel.name)
     except InvalidWheelFilename as error:

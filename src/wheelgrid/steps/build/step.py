@@ -1,5 +1,6 @@
 """Building a cell's wheel, or reusing it."""
 
+import logging
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -27,9 +28,11 @@ from wheelgrid.steps.build.inputs import digest_of_inputs
 from wheelgrid.steps.build.provenance import native_cpu_findings, origin_findings, read_compiles
 from wheelgrid.steps.build.repack import repack
 
+_log = logging.getLogger(__name__)
+
 
 def build_wheel(run: Run, cell: Cell, framework: Pin | None, jobs: int, log: StepLog) -> BuiltWheel:
-    """Leaves the wheel in the cell's folder."""
+    """Builds or reuses the cell's wheel, and leaves it in the cell's folder."""
     environment, folder = run.lock.cells[cell.id].build, run.folder.cell_folder(cell.id)
     assert environment
     check_submodules(run.plan.source, cell.settings.package.optional_submodules)
@@ -40,6 +43,7 @@ def build_wheel(run: Run, cell: Cell, framework: Pin | None, jobs: int, log: Ste
         narrowed = _narrowed_inputs(workdir(), environment) if cell.settings.package.inputs else {}
         inputs = reuse.build_inputs(run, cell, framework, environment, narrowed)
         key = sha256_of_value(inputs)
+        _log.debug("%s: the build's key is %s, from %s", cell.id, key, ", ".join(inputs))
         if not (run.options.reuse and run.options.reuse_wheels):
             return _compile(workdir(), environment, jobs, key).changed(inputs=inputs)
         stack.enter_context(run.machine.cache.lock(f"building-{key}"))
@@ -91,7 +95,7 @@ def _compile(workdir: WorkDir, environment: Environment, jobs: int, key: str) ->
             _build_task(workdir, environment, mounts),
             cell.settings.build,
             environment,
-            _build_variables(workdir, jobs, epoch),
+            _build_variables(cell, workdir.root, jobs, epoch),
             shell=run.options.shell == "build",
             mounts=mounts,
             memory=machine.runner.memory,
@@ -103,6 +107,8 @@ def _compile(workdir: WorkDir, environment: Environment, jobs: int, key: str) ->
     folder = run.folder.cell_folder(cell.id)
     wheel = repack(_only_wheel(workdir.folder / "out"), folder, label, framework if package.pin_framework else None)
     compiles = read_compiles(workdir.folder)
+    for entry in compiles:
+        _log.debug("%s: %s %s", cell.id, entry.source, "came from the cache" if entry.cached else "was compiled")
     return BuiltWheel(
         name=wheel.name,
         sha256=sha256_of_file(wheel),
@@ -155,13 +161,12 @@ def _build_task(workdir: WorkDir, environment: Environment, mounts: list[Mount])
     )
 
 
-def _build_variables(workdir: WorkDir, jobs: int, epoch: int) -> dict[str, str]:
-    cell = workdir.cell
+def _build_variables(cell: Cell, root: str, jobs: int, epoch: int) -> dict[str, str]:
     archs = cell.settings.build.gpu_archs
     variables = {
         "SOURCE_DATE_EPOCH": str(epoch),
         "PYTHONHASHSEED": "0",
-        "SKBUILD_BUILD_DIR": f"{workdir.root}/cmake",  # a random folder otherwise
+        "SKBUILD_BUILD_DIR": f"{root}/cmake",  # a random folder otherwise
         "CUDA_VISIBLE_DEVICES": "",
         "MAX_JOBS": str(jobs),
         "CMAKE_BUILD_PARALLEL_LEVEL": str(jobs),
