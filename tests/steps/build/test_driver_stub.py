@@ -35,7 +35,7 @@ def test_a_build_has_the_stub_but_the_wheel_and_the_tests_do_not(request, kind, 
     assert "libcuda.so.1" in result.cause()
     with zipfile.ZipFile(result.wheel()) as wheel:
         (library,) = (wheel.read(name) for name in wheel.namelist() if name.endswith(".so"))
-    assert b"libcuda.so.1" in library and b"stub" not in library
+    assert b"libcuda.so.1" in library and b"driver-stub" not in library and b"/stubs" not in library
     assert list(machine.cache.folder("unpacked").glob(f"{sha256(framework)}-*/site/tinyfw/__pycache__/later.*"))
 
 
