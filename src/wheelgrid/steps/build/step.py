@@ -17,14 +17,15 @@ from wheelgrid.machine.progress import Notice
 from wheelgrid.machine.steplog import StepLog
 from wheelgrid.model.axes import cuda_version, gpu_targets
 from wheelgrid.model.frameworks import framework_named
+from wheelgrid.model.inputs import FILES, VERSION
 from wheelgrid.model.records import BuiltWheel, Cell, Environment, Pin
 from wheelgrid.model.templates import FRAMEWORK_VERSION
 from wheelgrid.packages.download import download
 from wheelgrid.packages.project import read_project
 from wheelgrid.packages.resolve import requirements_text
 from wheelgrid.source.copy import check_submodules
+from wheelgrid.source.inputs import digest_of_inputs
 from wheelgrid.steps.build import reuse
-from wheelgrid.steps.build.inputs import digest_of_inputs
 from wheelgrid.steps.build.provenance import native_cpu_findings, origin_findings, read_compiles
 from wheelgrid.steps.build.repack import repack
 
@@ -78,10 +79,10 @@ def prepare_build(run: Run, cell: Cell) -> None:
 
 def _narrowed_inputs(workdir: WorkDir, environment: Environment) -> dict[str, str]:
     settings = workdir.cell.settings
-    inputs = {"package.inputs": digest_of_inputs(workdir.source, settings.package.inputs, workdir.run.plan.matrix_file)}
+    inputs = {FILES: digest_of_inputs(workdir.source, settings.package.inputs, workdir.run.plan.matrix_file)}
     if command := settings.package.version_command:
         result, _ = workdir.do(Work(PrintVersion(command, settings.build.timeout), settings.build, environment))
-        inputs["the version command's output"] = result["output"]
+        inputs[VERSION] = result["output"]
     return inputs
 
 

@@ -37,7 +37,7 @@ class Delivery:
 def deliver(stores: Stores, run: Evidence, destinations: Sequence[Destination], checkout: Path) -> list[Delivery]:
     """Uploads the wheels whose names are free, and returns what each name now holds."""
     lock = run.folder.lock_file.read_bytes()
-    comparison = InputsComparison(checkout, lock)
+    comparison = InputsComparison(checkout, lock, run.plan.matrix_file)
 
     def standing(delivery: Delivery) -> Delivery | None:
         records = [run.records[destination.cell_id] for destination in delivery.destinations]

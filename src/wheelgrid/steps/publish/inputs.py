@@ -8,7 +8,8 @@ from pathlib import Path
 from wheelgrid.base.errors import CellError
 from wheelgrid.model.inputs import FILES, INCIDENTAL, VERSION, declared_inputs, differing, digests, source_inputs
 from wheelgrid.model.records import CellRecord, Lock, Source
-from wheelgrid.source.copy import copy_source, digest_of_files
+from wheelgrid.source.copy import copy_source
+from wheelgrid.source.inputs import digest_of_inputs
 from wheelgrid.steps.publish.sidecars import Sidecars
 from wheelgrid.storage.sidecars import RecordHead
 
@@ -17,9 +18,9 @@ _FilesDigest = Callable[[str, tuple[str, ...]], str]
 
 
 class InputsComparison:
-    def __init__(self, checkout: Path, lock: bytes) -> None:
+    def __init__(self, checkout: Path, lock: bytes, matrix_file: str) -> None:
         self._lock = lock
-        self._files: _FilesDigest = cache(lambda source, globs: _digest_in_git(checkout, source, globs))
+        self._files: _FilesDigest = cache(lambda source, globs: _digest_in_git(checkout, source, globs, matrix_file))
 
     def differences(self, mine: CellRecord, published: Sidecars, origin: str) -> list[str]:
         """Returns the names of the inputs that differ. `origin` names the published record in errors."""
@@ -55,7 +56,7 @@ def _recorded_inputs(record: CellRecord, lock: bytes, origin: str) -> dict[str, 
     return digests({**source_inputs(record.source), **declared, "image": image})
 
 
-def _digest_in_git(checkout: Path, source: str, globs: tuple[str, ...]) -> str:
+def _digest_in_git(checkout: Path, source: str, globs: tuple[str, ...], matrix_file: str) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         copy_source(checkout, Source.model_validate_json(source), Path(scratch, "no patch"), Path(scratch, "source"))
-        return digest_of_files(Path(scratch, "source"), globs)
+        return digest_of_inputs(Path(scratch, "source"), globs, matrix_file)
