@@ -1,5 +1,5 @@
 # Locks once, builds each cell on a host with no GPU, and tests it on one that has what it needs.
-# The matrix file decides which cells an event gets. No job here holds a key.
+# The matrix file decides which cells an event gets. No job here holds credentials.
 name: wheelgrid cells
 
 on:
@@ -75,7 +75,11 @@ jobs:
       - run: wheelgrid test --cell "$CELL" --from "$RUNNER_TEMP/earlier"
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
-        with: { name: "tested-${{ matrix.cell.id }}", path: "${{ runner.temp }}/run", overwrite: true }
+        with:
+          name: tested-${{ matrix.cell.id }}
+          path: ${{ runner.temp }}/run
+          overwrite: true
+          include-hidden-files: true # test.artifacts may name some
 
   # The one check to require. GitHub counts a skipped job as a success; this job does not.
   passed:

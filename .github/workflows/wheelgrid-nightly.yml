@@ -23,4 +23,4 @@ jobs:
       - run: wheelgrid nightly --blame
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
-        with: { name: night, path: "${{ runner.temp }}/run", overwrite: true }
+        with: { name: night, path: "${{ runner.temp }}/run", overwrite: true, include-hidden-files: true }

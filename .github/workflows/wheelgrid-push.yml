@@ -16,7 +16,7 @@ jobs:
     needs: cells
     if: ${{ needs.cells.outputs.uploads != 'false' }}
     runs-on: ubuntu-24.04
-    # Keep the keys in this environment, and limit it to the branches and tags that publish.
+    # Keep the credentials in this environment, and limit it to the branches and tags that publish.
     environment: publish
     steps:
       - uses: actions/checkout@v4
@@ -25,7 +25,11 @@ jobs:
         with: { requirement: "${{ vars.WHEELGRID_REQUIREMENT }}" }
       - uses: actions/download-artifact@v4
         with: { pattern: tested-*, path: "${{ runner.temp }}/earlier" }
+      # The plan holds destinations and commands. Merging refuses one that is not the lock job's.
+      - uses: actions/download-artifact@v4
+        with: { name: locked, path: "${{ runner.temp }}/earlier/locked" }
       - run: wheelgrid publish --from "$RUNNER_TEMP/earlier"
+        # For credentials = "NAME" in the matrix, add BOS_ACCESS_KEY_ID_NAME and so on.
         env:
           BOS_ACCESS_KEY_ID: ${{ secrets.BOS_ACCESS_KEY_ID }}
           BOS_SECRET_ACCESS_KEY: ${{ secrets.BOS_SECRET_ACCESS_KEY }}

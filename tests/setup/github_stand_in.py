@@ -128,11 +128,12 @@ class GitHub:
             git(home / "work", "checkout", "-q", "--detach", self.commit)
         elif name == "actions/upload-artifact":
             if Path(inputs["path"]).is_dir():
-                shutil.copytree(inputs["path"], self.artifacts / inputs["name"], ignore=shutil.ignore_patterns(".*"))
+                hidden = None if inputs.get("include-hidden-files") == "true" else shutil.ignore_patterns(".*")
+                shutil.copytree(inputs["path"], self.artifacts / inputs["name"], ignore=hidden)
         elif name == "actions/download-artifact" and "name" in inputs:
             shutil.copytree(self.artifacts / inputs["name"], inputs["path"])
         elif name == "actions/download-artifact":
             for artifact in self.artifacts.glob(inputs["pattern"]):
                 shutil.copytree(artifact, Path(inputs["path"], artifact.name))
         else:
-            assert name == "actions/setup-python"
+            raise AssertionError(f"{name} is not on this runner, which is no Ubuntu")

@@ -1,26 +1,27 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from setup.github_stand_in import GitHub, fill, read_yaml
-from support.project import OTHER_PYTHON, PYTHON, REPOSITORY
+from setup.github_stand_in import GitHub, fill, read_pairs, read_yaml
+from support.project import OTHER_PYTHON, PYTHON, REPOSITORY, Project, git, write_toml
 from support.wheels import make_wheel
 
-from wheelgrid.setup.workflows import workflow_files
+from wheelgrid.setup.workflows import secrets_for, workflow_files
 
 OURS = REPOSITORY / ".github"
 CELLS = ".github/workflows/wheelgrid-cells.yml"
 SECRETS = {"BOS_ACCESS_KEY_ID": "stand-in-access", "BOS_SECRET_ACCESS_KEY": "stand-in-secret"}
 
 
-def with_workflows(project):
-    project.wheelgrid("init", "--workflows")
-    project.commit()
-    return project
+@pytest.fixture
+def empty(tmp_path):
+    git(tmp_path, "init", "-q")
+    return Project(tmp_path, {}, {})
 
 
 def lint(tool, root):
@@ -32,9 +33,9 @@ def test_this_repository_uses_what_init_writes():
     assert {name: (REPOSITORY / name).read_text() for name in expected} == expected
 
 
-def test_actionlint_accepts_this_repositorys_workflows(tool, project):
-    project.write({str(path.relative_to(REPOSITORY)): path.read_text() for path in OURS.rglob("*.yml")})
-    result = lint(tool, project.root)
+def test_actionlint_accepts_this_repositorys_workflows(tool, empty):
+    empty.write({str(path.relative_to(REPOSITORY)): path.read_text() for path in OURS.rglob("*.yml")})
+    result = lint(tool, empty.root)
     assert (result.returncode, result.stdout) == (0, "")
 
 
@@ -52,10 +53,10 @@ def test_actionlint_accepts_this_repositorys_workflows(tool, project):
         (".github/workflows/wheelgrid-push.yml", "outputs.uploads", "outputs.upload", '"upload" is not defined'),
     ],
 )
-def test_actionlint_rejects_a_call_of_what_does_not_exist(tool, project, name, old, new, complaint):
-    project.write(workflow_files("a folder/matrix.toml", "main", None))
-    assert lint(tool, project.root).returncode == 0
-    result = lint(tool, project.edit(name, old, new).root)
+def test_actionlint_rejects_a_call_of_what_does_not_exist(tool, empty, name, old, new, complaint):
+    empty.write(workflow_files("a folder/matrix.toml", "main", None))
+    assert lint(tool, empty.root).returncode == 0
+    result = lint(tool, empty.edit(name, old, new).root)
     assert result.returncode == 1
     assert complaint in result.stdout
 
@@ -88,8 +89,9 @@ def test_only_tests_that_need_gpus_go_to_a_gpu_runner(arch, gpus, builder, teste
     assert [fill(jobs[name]["runs-on"], context) for name in ("build", "test")] == [builder, tester]
 
 
-def test_the_installing_step_takes_an_address_and_never_the_bare_name(tmp_path):
-    step = read_yaml(OURS / "actions/wheelgrid/action.yml")["runs"]["steps"][1]
+@pytest.mark.slow
+def test_the_installing_step_takes_a_url_and_never_the_bare_name(tmp_path):
+    step = read_yaml(OURS / "actions/wheelgrid/action.yml")["runs"]["steps"][2]
     env = {**os.environ, "RUNNER_TEMP": str(tmp_path), "GITHUB_PATH": str(tmp_path / "path"), "PIP_NO_INDEX": "1"}
     env |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "DEFAULT": ""}
 
@@ -97,17 +99,48 @@ def test_the_installing_step_takes_an_address_and_never_the_bare_name(tmp_path):
         return subprocess.run(["bash", "-e", "-c", step["run"]], env=env | {"GIVEN": given}, capture_output=True)
 
     refused = install("")
-    assert refused.returncode and b"set the repository variable WHEELGRID_REQUIREMENT" in refused.stderr
+    assert refused.returncode and b"Set DEFAULT in" in refused.stderr
     stand_in = make_wheel(tmp_path, "wheelgrid", "0", {"stand_in.py": ""})
-    assert install(f"wheelgrid @ {stand_in.as_uri()}").returncode == 0
+    # As for a pull request from a fork, which gets no variables.
+    env["DEFAULT"] = f"wheelgrid @ {stand_in.as_uri()}"
+    assert install("").returncode == 0
     programs = Path((tmp_path / "path").read_text().strip())
     assert subprocess.run([programs / "python", "-c", "import stand_in"]).returncode == 0
 
 
+def test_setup_python_is_only_for_a_runner_with_no_python_of_its_own(tmp_path):
+    look, setup = read_yaml(OURS / "actions/wheelgrid/action.yml")["runs"]["steps"][:2]
+
+    def needs_setup():
+        (tmp_path / "output").write_text("")
+        env = {"PATH": str(tmp_path), "GITHUB_OUTPUT": tmp_path / "output"}
+        subprocess.run([shutil.which("bash"), "-ec", look["run"]], env=env, check=True)
+        return fill(setup["if"], {"steps": {"python": {"outputs": read_pairs(tmp_path / "output")}}})
+
+    (tmp_path / "python3").symlink_to(shutil.which("false"))
+    assert needs_setup()
+    (tmp_path / "python3.11").symlink_to(sys.executable)
+    assert not needs_setup()
+
+
+def test_the_publish_job_gets_the_credentials_that_the_matrix_names(tmp_path):
+    publish = [{"to": "bos://wheels/", "branches": ["main"], "credentials": "index"}]
+    cache = {"url": "s3://wheels/", "credentials": "cache"}
+    write_toml(tmp_path / "m.toml", {"matrix": {"cuda": "cpu", "python": "3.12"}, "publish": publish, "cache": cache})
+    files = workflow_files("m.toml", "main", None, secrets_for(tmp_path / "m.toml"))
+    (tmp_path / "push.yml").write_text(files[".github/workflows/wheelgrid-push.yml"])
+    env = read_yaml(tmp_path / "push.yml")["jobs"]["publish"]["steps"][-1]["env"]
+    for name in ("BOS_ACCESS_KEY_ID", "BOS_SECRET_ACCESS_KEY_INDEX", "AWS_SESSION_TOKEN_CACHE"):
+        assert fill(env[name], {"secrets": {name: "value"}}) == "value"
+
+
 @pytest.fixture
-def publishing(docker_project, tmp_path):
+def publishing(project, engine, tmp_path):
+    """The workflows use Docker. What they do is the same for a CPU cell, which is the quickest."""
+    project.runtime = "docker"
     entry = {"to": (tmp_path / "published").as_uri(), "branches": ["main"]}
-    return with_workflows(docker_project.configure(publish=[entry]))
+    project.configure(publish=[entry]).write(workflow_files("wheelgrid.toml", "main", None)).commit()
+    return project
 
 
 def test_a_push_goes_from_job_to_job_and_publishes_every_cell(publishing, tmp_path):

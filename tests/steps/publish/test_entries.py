@@ -96,7 +96,7 @@ def test_a_failed_command_is_reported_and_a_rerun_runs_it_again(checkout, place,
     (tmp_path / "up").touch()
     assert run.publish().written == ()
     assert (tmp_path / "next").exists()
-    with pytest.raises(ConfigError, match="not found"):
+    with pytest.raises(ConfigError, match="exit code 127"):
         make_run(checkout, place, after=["./no-such-program"]).publish()
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -54,9 +55,10 @@ def run_after(
 def _run(
     command: str, folder: Path, env: Mapping[str, str], seconds: int, stop: threading.Event, emit: Emit
 ) -> tuple[int | None, str]:
+    shell = [bash, "-o", "pipefail"] if (bash := shutil.which("bash")) else ["/bin/sh"]
     with tempfile.TemporaryFile() as output:
         process = subprocess.Popen(
-            ["/bin/sh", "-ec", command],
+            [*shell, "-ec", command],
             cwd=folder,
             env=env,
             stdin=subprocess.DEVNULL,
