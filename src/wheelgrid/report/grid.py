@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+import htpy as h
+
 from wheelgrid.report.entries import NOT_SELECTED, Entry
-from wheelgrid.report.markup import Markup, status_class, table, tag
+from wheelgrid.report.markup import status_class, table
 
 
-def grid(entries: Sequence[Entry]) -> Markup:
+def grid(entries: Sequence[Entry]) -> h.Element:
     rows: dict[str, dict[str, Entry]] = {}
     for entry in entries:
         cell = entry.cell
@@ -16,18 +18,15 @@ def grid(entries: Sequence[Entry]) -> Markup:
     return table([None, *(f"Python {python}" for python in pythons)], body, "grid")
 
 
-def _tile(entry: Entry) -> Markup:
+def _tile(entry: Entry) -> h.Element:
     record, note = entry.record, None
     if record and entry.needs_attention:
         note = f"at {record.step}"
     elif record:
         notes = [f"{number} {kind}" for kind, number in record.tests if number]
         note = ", ".join(notes + ["suite not run"] * bool(record.suites_not_run))
-    return tag(
-        "a",
-        tag("b", entry.status),
-        tag("small", note),
+    return h.a(
         class_=f"tile {status_class(entry.status)}",
         href=entry.status != NOT_SELECTED and f"#{entry.anchor}",
         title=entry.cell.id,
-    )
+    )[h.b[entry.status], h.small[note]]

@@ -1,56 +1,31 @@
-"""HTML in which every plain string is text, so that nothing has to remember to escape."""
+"""Pieces that the page's parts share. htpy escapes every plain string."""
 
-import html
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import TypeAlias
+
+import htpy as h
 
 # Control characters, those that reorder text, and surrogates, which UTF-8 cannot hold.
 _UNSHOWABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_VOID = ("meta", "link")
 
 
-@dataclass(frozen=True)
-class Markup:
-    html: str
+def render(page: h.Element) -> str:
+    """Returns the page's HTML, with a mark in place of each character that would mislead."""
+    return _UNSHOWABLE.sub("\ufffd", f"{page}\n")
 
 
-Content: TypeAlias = "Markup | str | Iterable[Content] | None"
-
-
-def tag(name: str, /, *children: Content, **attributes: str | bool) -> Markup:
-    """`class_` stands for class, and `aria_label` for aria-label. An attribute that is False is left out."""
-    written = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{"" if value is True else _escape(value)}"'
-        for key, value in attributes.items()
-        if value is not False
-    )
-    return Markup(f"<{name}{written}>" + ("" if name in _VOID else f"{_render(children)}</{name}>"))
-
-
-def badge(status: str) -> Markup:
-    return tag("span", status, class_=f"badge {status_class(status)}")
+def badge(status: str) -> h.Element:
+    """Returns a status as a coloured label."""
+    return h.span(class_=f"badge {status_class(status)}")[status]
 
 
 def status_class(status: str) -> str:
+    """Returns the CSS class of a status."""
     return status.lower().replace(" ", "-")
 
 
-def table(header: Iterable[Content], rows: Iterable[Iterable[Content]], kind: str) -> Markup:
-    """Each row's first item heads it. A table that is too wide scrolls by itself."""
-    head = tag("thead", tag("tr", (tag("th", item, scope="col") for item in header)))
-    body = (tag("tr", tag("th", first, scope="row"), (tag("td", item) for item in rest)) for first, *rest in rows)
-    return tag("div", tag("table", head, tag("tbody", body), class_=kind), class_="scroll")
-
-
-def _render(content: Content) -> str:
-    if isinstance(content, Markup):
-        return content.html
-    if isinstance(content, str):
-        return _escape(content)
-    return "".join(map(_render, content or ()))
-
-
-def _escape(text: str) -> str:
-    return html.escape(_UNSHOWABLE.sub("\ufffd", text))
+def table(header: Iterable[h.Node], rows: Iterable[Iterable[h.Node]], kind: str) -> h.Element:
+    """Returns a table that scrolls if it is too wide. Each row's first item heads it."""
+    head = h.thead[h.tr[(h.th(scope="col")[item] for item in header)]]
+    body = (h.tr[h.th(scope="row")[first], (h.td[item] for item in rest)] for first, *rest in rows)
+    return h.div(".scroll")[h.table(class_=kind)[head, h.tbody[body]]]

@@ -3,39 +3,41 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
+import htpy as h
+
 from wheelgrid.model.history import Night, Trend, trends
-from wheelgrid.report.markup import Content, Markup, badge, status_class, table, tag
+from wheelgrid.report.markup import badge, status_class, table
 
 _NIGHTS_SHOWN = 30
 _MARKS = {"passed": "\u2713", "failed": "\u2715", "error": "!"}
 
 
-def latest_news(nights: Sequence[Night]) -> Content:
+def latest_news(nights: Sequence[Night]) -> h.Node:
     """What the last night changed."""
     if not nights:
         return None
-    news = _news(nights) or tag("p", "No cell has turned red or green.", class_="quiet")
-    warnings = [tag("p", badge("warning"), warning) for warning in nights[-1].warnings]
-    return tag("section", tag("h2", f"Night of {_moment(nights[-1].started)}"), warnings, news, id="news")
+    news = _news(nights) or h.p(".quiet")["No cell has turned red or green."]
+    warnings = [h.p[badge("warning"), warning] for warning in nights[-1].warnings]
+    return h.section(id="news")[h.h2[f"Night of {_moment(nights[-1].started)}"], warnings, news]
 
 
-def history_by_night(nights: Sequence[Night]) -> Content:
+def history_by_night(nights: Sequence[Night]) -> h.Node:
     if not nights:
         return None
     shown = nights[-_NIGHTS_SHOWN:][::-1]
     cell_ids = dict.fromkeys(cell_id for night in shown for cell_id in night.cells)
-    header = [None, *(tag("time", f"{n.started.astimezone(UTC):%m-%d}", title=_moment(n.started)) for n in shown)]
-    rows = ([tag("code", cell_id), *(_square(night, cell_id) for night in shown)] for cell_id in cell_ids)
+    header = [None, *(h.time(title=_moment(n.started))[f"{n.started.astimezone(UTC):%m-%d}"] for n in shown)]
+    rows = ([h.code[cell_id], *(_square(night, cell_id) for night in shown)] for cell_id in cell_ids)
     earlier = (
-        tag("details", tag("summary", _moment(night.started)), news, class_="night")
+        h.details(".night")[h.summary[_moment(night.started)], news]
         for back, night in enumerate(shown[1:], 1)
         if (news := _news(nights[:-back]))
     )
-    note = tag("p", f"{len(shown)} of {len(nights)} nights, the latest first.", class_="quiet")
-    return tag("section", tag("h2", "History"), note, table(header, rows, "nights"), earlier, id="history")
+    note = h.p(".quiet")[f"{len(shown)} of {len(nights)} nights, the latest first."]
+    return h.section(id="history")[h.h2["History"], note, table(header, rows, "nights"), earlier]
 
 
-def _news(nights: Sequence[Night]) -> Markup | None:
+def _news(nights: Sequence[Night]) -> h.Element | None:
     """One bad nightly tells the same story of many cells, so that is told once."""
     stories: dict[tuple[str, datetime, str, str | None], list[Trend]] = {}
     for trend in trends(nights):
@@ -43,25 +45,24 @@ def _news(nights: Sequence[Night]) -> Markup | None:
         stories.setdefault((trend.kind, trend.since, trend.describe_changes(), blame), []).append(trend)
     order = ("newly failing", "still failing", "fixed")
     items = [
-        tag(
-            "li",
+        h.li[
             badge(kind.capitalize()),
-            tag("code", ", ".join(trend.cell for trend in group)),
-            tag("small", f" red since {_moment(since)}") if kind != "newly failing" else None,
-            tag("p", changes),
-            blame and tag("p", blame),
-        )
+            h.code[", ".join(trend.cell for trend in group)],
+            h.small[f" red since {_moment(since)}"] if kind != "newly failing" else None,
+            h.p[changes],
+            blame and h.p[blame],
+        ]
         for (kind, since, changes, blame), group in sorted(stories.items(), key=lambda story: order.index(story[0][0]))
     ]
-    return tag("ul", items, class_="news") if items else None
+    return h.ul(".news")[items] if items else None
 
 
-def _square(night: Night, cell_id: str) -> Content:
+def _square(night: Night, cell_id: str) -> h.Node:
     if not (cell := night.cells.get(cell_id)):
         return None
     framework = f"{cell.framework.name} {cell.framework.version}" if cell.framework else None
     title = "\n".join(filter(None, (cell.status, framework, f"commit {cell.commit[:10]}", cell.cause)))
-    return tag("span", _MARKS.get(cell.status, "-"), class_=f"square {status_class(cell.status)}", title=title)
+    return h.span(class_=f"square {status_class(cell.status)}", title=title)[_MARKS.get(cell.status, "-")]
 
 
 def _moment(moment: datetime) -> str:

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 
+import htpy as h
+from markupsafe import Markup
+
 from wheelgrid.base.errors import ConfigError
 from wheelgrid.base.files import write_atomically
 from wheelgrid.model.history import History, read_history
@@ -14,7 +17,7 @@ from wheelgrid.model.runfolder import RunFolder
 from wheelgrid.report.cell import cell_details
 from wheelgrid.report.entries import NOT_SELECTED, WORST_FIRST, Entry, count_statuses, read_entries
 from wheelgrid.report.grid import grid
-from wheelgrid.report.markup import Content, Markup, badge, tag
+from wheelgrid.report.markup import badge, render
 from wheelgrid.report.nights import history_by_night, latest_news
 from wheelgrid.report.timeline import timeline
 
@@ -35,51 +38,49 @@ def write_report(folder: RunFolder, history: History, replay_command: str, outpu
         _header(plan, entries),
         grid(entries),
         latest_news(own_nights),
-        tag("section", tag("h2", "Cells"), (cell_details(e, folder, replay_command) for e in listed), _left_out(plan)),
+        h.section[h.h2["Cells"], (cell_details(e, folder, replay_command) for e in listed), _left_out(plan)],
         timeline(entries),
         None if own_nights else latest_news(nights),
         history_by_night(nights),
     )
-    page = tag("html", _head(f"{_counts(entries)} - wheelgrid"), tag("body", tag("main", body)), lang="en")
-    write_atomically(path, f"<!DOCTYPE html>\n{page.html}\n")
+    page = h.html(lang="en")[_head(f"{_counts(entries)} - wheelgrid"), h.body[h.main[body]]]
+    write_atomically(path, render(page))
     return path
 
 
-def _head(title: str) -> Markup:
+def _head(title: str) -> h.Element:
     style = files("wheelgrid.report").joinpath("style.css").read_text(encoding="utf-8")
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
-    return tag(
-        "head",
-        tag("meta", charset="utf-8"),
-        tag("meta", http_equiv="Content-Security-Policy", content=policy),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", title),
-        tag("style", Markup(style)),
-    )
+    return h.head[
+        h.meta(charset="utf-8"),
+        h.meta(http_equiv="Content-Security-Policy", content=policy),
+        h.meta(name="viewport", content="width=device-width, initial-scale=1"),
+        h.title[title],
+        h.style[Markup(style)],
+    ]
 
 
-def _header(plan: Plan, entries: Sequence[Entry]) -> Markup:
+def _header(plan: Plan, entries: Sequence[Entry]) -> h.Element:
     records = [entry.record for entry in entries if entry.record]
     facts = [
         plan.ref or plan.branch,
         plan.commit[:12] + ("" if plan.source.clean else " with uncommitted changes"),
         *dict.fromkeys(f"{r.framework.name} {r.framework.version}" for r in records if r.framework),
     ]
-    return tag(
-        "header",
-        tag("h1", _EVENTS[plan.event], " ", badge(next(iter(count_statuses(entries)), NOT_SELECTED))),
-        tag("p", tag("b", _counts(entries)), (tag("span", fact) for fact in facts), class_="facts"),
-        (tag("p", note, class_="quiet") for note in plan.notes),
-    )
+    return h.header[
+        h.h1[_EVENTS[plan.event], " ", badge(next(iter(count_statuses(entries)), NOT_SELECTED))],
+        h.p(".facts")[h.b[_counts(entries)], (h.span[fact] for fact in facts)],
+        (h.p(".quiet")[note] for note in plan.notes),
+    ]
 
 
 def _counts(entries: Sequence[Entry]) -> str:
     return ", ".join(f"{number} {status}" for status, number in count_statuses(entries).items())
 
 
-def _left_out(plan: Plan) -> Content:
+def _left_out(plan: Plan) -> h.Node:
     if not plan.left_out:
         return None
-    items = (tag("li", tag("code", cell_id), f": {why}") for cell_id, why in plan.left_out.items())
-    return tag("details", tag("summary", f"Left out of this event: {len(plan.left_out)}"), tag("ul", items))
+    items = (h.li[h.code[cell_id], f": {why}"] for cell_id, why in plan.left_out.items())
+    return h.details[h.summary[f"Left out of this event: {len(plan.left_out)}"], h.ul[items]]
