@@ -115,7 +115,9 @@ class GitHub:
         own = {key: fill(value, context) for key, value in step.get("env", {}).items()} | files
         if set(own.values()) & set(self.secrets.values()):
             self.given_secrets.add(job_name)
-        command = ["bash", "-e", "-c", step["run"]]
+        # Containers are not what most of these tests are about.
+        on_host = 'wheelgrid() { command wheelgrid "$@" --runtime host; }\n' * (self.project.runtime == "host")
+        command = ["bash", "-e", "-c", on_host + step["run"]]
         ended = subprocess.run(command, cwd=home / "work", env=env | own, capture_output=True, text=True)
         self.log += f"+ {step['run']}\n{ended.stdout}{ended.stderr}"
         env.update(read_pairs(files["GITHUB_ENV"]))

@@ -135,15 +135,13 @@ def test_the_publish_job_gets_the_credentials_that_the_matrix_names(tmp_path):
 
 
 @pytest.fixture
-def publishing(project, engine, tmp_path):
-    """The workflows use Docker. What they do is the same for a CPU cell, which is the quickest."""
-    project.runtime = "docker"
+def publishing(project, tmp_path):
     entry = {"to": (tmp_path / "published").as_uri(), "branches": ["main"]}
     project.configure(publish=[entry]).write(workflow_files("wheelgrid.toml", "main", None)).commit()
     return project
 
 
-def test_a_push_goes_from_job_to_job_and_publishes_every_cell(publishing, tmp_path):
+def test_a_push_goes_from_job_to_job_and_publishes_every_cell(docker_project, publishing, tmp_path):
     publishing.configure(matrix={"python": [PYTHON, OTHER_PYTHON]}).commit()
     github = GitHub(publishing, "push", secrets=SECRETS)
     github.run("wheelgrid-push.yml")
