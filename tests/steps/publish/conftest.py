@@ -1,10 +1,31 @@
 import os
 import uuid
+from pathlib import Path
 
 import pytest
 from steps.publish.runs import Place, commit
 from support.bos_server import BosServer
 from support.s3_server import S3Server, seaweedfs
+
+
+def needs_s3(item):
+    return hasattr(item, "callspec") and item.callspec.params.get("server") == "s3"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A new SeaweedFS holds its first conditional write for 13 s, so it starts early and its tests come last."""
+    slots = [number for number, item in enumerate(items) if item.path.parent == Path(__file__).parent]
+    for number, item in zip(slots, sorted((items[number] for number in slots), key=needs_s3), strict=True):
+        items[number] = item
+        if needs_s3(item):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True)
+def early_seaweedfs(request):
+    if any(map(needs_s3, request.session.items)):
+        request.getfixturevalue("seaweedfs_port")
 
 
 @pytest.fixture(autouse=True)
