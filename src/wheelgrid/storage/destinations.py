@@ -22,6 +22,7 @@ class Destination:
     latest: BucketUrl | None
     flat: bool
     latest_version: str | None
+    per_commit: bool
 
     @property
     def roots(self) -> list[BucketUrl]:
@@ -54,7 +55,9 @@ def find_destinations(publications: Sequence[Publication], environ: Mapping[str,
                     f"The alias {latest} links to the wheels in {to}, so it must be in the same bucket.",
                     "Change `latest` in the [[publish]] entry.",
                 )
-            destinations.append(Destination(cell_id, to, latest, entry.layout == "flat", entry.latest_version))
+            destinations.append(
+                Destination(cell_id, to, latest, entry.layout == "flat", entry.latest_version, "{commit}" in entry.to)
+            )
     _check_one_use_each(destinations)
     return destinations
 

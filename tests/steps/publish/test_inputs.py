@@ -24,7 +24,7 @@ def test_the_published_wheel_stays_and_every_link_has_its_hash(checkout, place, 
     assert make_run(checkout, place, content="second", inputs=upgraded, settings=NARROW).publish().written == ()
     assert len(server.writes) == writes
 
-    # The alias is new, so its copy has to come from the bucket. A folder for each commit gets this run's bytes.
+    # The alias is new, so its copy has to come from the bucket. A new destination gets this run's bytes.
     third = make_run(checkout, place, content="third", inputs=upgraded, latest="latest/", latest_version="0")
     by_commit = make_run(checkout, place, to="{commit}/", latest="other/").plan.publications
     third.change_plan(publications=third.plan.publications + by_commit)
@@ -34,6 +34,30 @@ def test_the_published_wheel_stays_and_every_link_has_its_hash(checkout, place, 
     assert all(whole_wheels(place, f"{page}demo-ops/") for page in pages)
     hashes = [links(place, f"{page}demo-ops/")[wheel_name()].digests["sha256"] for page in pages]
     assert hashes == [first.record.wheel.sha256] * 2 + [third.record.wheel.sha256] * 2
+
+
+@pytest.mark.parametrize("content", ["first", "rebuilt"])
+def test_a_commits_folder_links_to_the_earlier_wheel_of_the_same_inputs(checkout, place, server, content):
+    def push(content, files):
+        commit(checkout, files={"ops/kernel.cu": files})
+        entry = {"to": "{commit}/", "latest": "latest/", "latest-version": "0", "settings": NARROW}
+        run = make_run(checkout, place, content=content, inputs={"package.inputs": files}, **entry)
+        result = run.publish()
+        assert whole_wheels(place, f"{run.plan.commit}/demo-ops/") == whole_wheels(place, ALIAS) == {copy_of(place)}
+        assert all(url.removeprefix(place.root) in server.objects for url in result.unchanged)
+        return run, {url.removeprefix(place.root) for url in result.written}
+
+    first, _ = push("first", "1")
+    for _ in range(2):
+        run, written = push(content, "1")
+        assert written == {f"{run.plan.commit}/index.html", f"{run.plan.commit}/demo-ops/index.html"}
+        assert first.plan.commit in links(place, ALIAS)[wheel_name()].url
+    # Other inputs have a free name here. So have the same, once an expiry rule has taken the earlier wheel.
+    for _ in range(2):
+        run, written = push("changed", "2")
+        key = f"{run.plan.commit}/demo-ops/{wheel_name()}"
+        assert key in written
+        del server.objects[key]
 
 
 def test_a_refusal_names_the_inputs_that_differ(checkout, place, server):

@@ -1,6 +1,7 @@
 """Getting each wheel into its folders, unless a wheel of the same name and inputs is there already."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from wheelgrid.machine.progress import Notice
 from wheelgrid.model.records import CellRecord
 from wheelgrid.model.wheelfile import metadata_bytes
 from wheelgrid.steps.publish import sidecars
+from wheelgrid.steps.publish.alias import newest_links
 from wheelgrid.steps.publish.inputs import InputsComparison
 from wheelgrid.steps.publish.rule import Evidence
 from wheelgrid.steps.publish.store import Store, Stores
@@ -28,6 +30,8 @@ class Delivery:
     # None where an earlier push's bytes stay in place of this run's.
     path: Path | None
     destinations: list[Destination]
+    # This commit's own folder, where `folder` is an earlier commit's. It gets only a link.
+    linked_from: BucketUrl | None = None
 
     @property
     def key(self) -> str:
@@ -43,6 +47,18 @@ def deliver(stores: Stores, run: Evidence, destinations: Sequence[Destination], 
         records = [run.records[destination.cell_id] for destination in delivery.destinations]
         return _standing(stores(delivery.folder), delivery, records, comparison)
 
+    def of_earlier_commit(delivery: Delivery) -> Delivery | None:
+        """A commit's folder is always free, but the alias leads to the last wheel of that name."""
+        destination, store = delivery.destinations[0], stores(delivery.folder)
+        if destination.per_commit and destination.latest and run.records[destination.cell_id].settings.package.inputs:
+            alias = destination.folder_in(destination.latest, delivery.name).key
+            for link in (link for link in newest_links(store, alias) if link.name == delivery.name):
+                folder = replace(delivery.folder, key=link.key_from(alias).removesuffix(link.name))
+                with suppress(PublishRefusedError):
+                    if folder != delivery.folder:
+                        return standing(replace(delivery, folder=folder, linked_from=delivery.folder))
+        return None
+
     def upload(delivery: Delivery) -> Delivery:
         assert delivery.path
         store = stores(delivery.folder)
@@ -53,7 +69,9 @@ def deliver(stores: Stores, run: Evidence, destinations: Sequence[Destination], 
         raise InfrastructureError(f"{store.location}{delivery.key} is not there after its upload.", "Run it again.")
 
     # Every name is checked before the first write, so that a refusal leaves nothing behind.
-    checked = [(delivery, standing(delivery)) for delivery in _wanted(run, destinations, lock)]
+    checked = [
+        (delivery, standing(delivery) or of_earlier_commit(delivery)) for delivery in _wanted(run, destinations, lock)
+    ]
     return [found or upload(delivery) for delivery, found in checked]
 
 

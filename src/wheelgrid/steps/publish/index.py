@@ -48,12 +48,14 @@ def note_link(store: Store, folder: str, link: Link, commit_time: int) -> Link:
     return store.parse(LinkNote, key, store.settle([key], merged)).link
 
 
-def update_wheel_page(store: Store, folder: str) -> None:
+def update_wheel_page(store: Store, folder: str, elsewhere: Sequence[Link] = ()) -> None:
+    """Makes a folder's page list all its wheels, and these links to other folders."""
+
     def page(found: Sequence[bytes | None]) -> bytes:
         known = _known_links(store, folder, found)
         files = store.list(folder).files
         notes = store.list(_notes_folder(folder)).files
-        links = _links_elsewhere(known)
+        links = _links_elsewhere(known) | {link.name: link for link in elsewhere}
         for name, version in files.items():
             if name.endswith(_DISTRIBUTIONS):
                 old, stamp = known.get(name), notes.get(f"{name}.json")

@@ -86,24 +86,23 @@ def publish(
     cache = _cache_root(run.plan, environ)
     if collision := next(collisions(run.records, destinations), None):
         raise PublishRefusedError(collision, COLLISION_ADVICE)
-    stores = rule.open_stores(run, event, checkout, _roots(destinations, cache), environ, backoff, emit)
+    roots = _roots(destinations, cache)
+    stores = rule.open_stores(run, event, checkout, roots, environ, backoff, emit)
 
     deliveries = deliver(stores, run, destinations, checkout)
     links = _describe_wheels(stores, deliveries, run.plan.source.commit_time)
-    _update_pages(stores, deliveries)
+    _update_pages(stores, deliveries, links)
     _move_aliases(stores, deliveries, links, run.plan, Git(checkout))
     if cache:
         _fill_cache(stores(cache), cache.key, run)
     run_after(publications, run.plan.branch, checkout, environ, backoff.stop, emit)
 
-    addresses = dict.fromkeys(_addresses(run, destinations, cache))
-    written = {
-        str(a): any(a.key in stores(r).written for r in _roots(destinations, cache) if r.location == a.location)
-        for a in addresses
-    }
+    written = {BucketUrl(root.location, key) for root in roots for key in stores(root).written}
+    linked = {d.linked_from / (d.name + suffix) for d in deliveries if d.linked_from for suffix in ("", *SUFFIXES)}
+    urls = [url for url in dict.fromkeys(_addresses(run, destinations, cache)) if url not in linked]
     return PublishResult(
-        written=tuple(address for address in written if written[address]),
-        unchanged=tuple(address for address in written if not written[address]),
+        written=tuple(str(url) for url in urls if url in written),
+        unchanged=tuple(str(url) for url in urls if url not in written),
         commands=tuple(command for publication in publications for command in publication.after),
     )
 
@@ -176,9 +175,17 @@ def _describe_wheels(stores: Stores, deliveries: Sequence[Delivery], commit_time
     return links
 
 
-def _update_pages(stores: Stores, deliveries: Sequence[Delivery]) -> None:
-    for folder in dict.fromkeys(delivery.folder for delivery in deliveries):
-        index.update_wheel_page(stores(folder), folder.key)
+def _seen_from(folder: BucketUrl, delivery: Delivery, link: Link) -> Link:
+    return link.changed(href=quote(posixpath.relpath(f"/{delivery.key}", f"/{folder.key}")))
+
+
+def _update_pages(stores: Stores, deliveries: Sequence[Delivery], links: Sequence[Link]) -> None:
+    pages: dict[BucketUrl, list[Link]] = {delivery.folder: [] for delivery in deliveries}
+    for delivery, link in zip(deliveries, links, strict=True):
+        if folder := delivery.linked_from:
+            pages.setdefault(folder, []).append(_seen_from(folder, delivery, link))
+    for folder, elsewhere in pages.items():
+        index.update_wheel_page(stores(folder), folder.key, elsewhere)
     destinations = [destination for delivery in deliveries for destination in delivery.destinations]
     for root in dict.fromkeys(destination.to for destination in destinations if not destination.flat):
         index.update_root_page(stores(root), root.key)
@@ -192,10 +199,9 @@ def _move_aliases(stores: Stores, deliveries: Sequence[Delivery], links: Sequenc
         for destination in delivery.destinations:
             if destination.latest:
                 folder = destination.folder_in(destination.latest, link.name)
-                href = quote(posixpath.relpath(f"/{delivery.key}", f"/{folder.key}"))
                 twin = aliases[folder].get(link.name, link)
                 cells = tuple(sorted({*twin.cells, *link.cells}))
-                aliases[folder][link.name] = link.changed(href=href, cells=cells)
+                aliases[folder][link.name] = _seen_from(folder, delivery, link).changed(cells=cells)
                 if not destination.flat:
                     roots[destination.latest] = None
                 if destination.latest_version:
