@@ -16,6 +16,7 @@ _MOST_ITEMS = 30
 
 
 def cell_details(entry: Entry, folder: RunFolder, replay_command: str) -> h.Element:
+    """Returns a cell's section, which is open if the cell needs attention."""
     record = entry.record
     body: list[h.Node] = [entry.why and h.p(".cause")[entry.why]]
     if record:

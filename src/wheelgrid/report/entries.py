@@ -30,11 +30,12 @@ class Entry:
 
 
 def read_entries(folder: RunFolder, plan: Plan) -> list[Entry]:
-    """One damaged record does not hide the others."""
+    """Returns an entry for each planned cell. One damaged record does not hide the others."""
     return [_read_entry(folder, plan, cell) for cell in plan.cells]
 
 
 def count_statuses(entries: Sequence[Entry]) -> dict[str, int]:
+    """Returns how many cells have each status, the worst first."""
     counts = Counter(entry.status for entry in entries)
     return {status: counts[status] for status in WORST_FIRST if counts[status]}
 

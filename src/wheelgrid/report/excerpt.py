@@ -27,7 +27,7 @@ class Excerpt:
 
 
 def read_excerpt(log: Path, cause: str) -> Excerpt | None:
-    """None if there is no log. A link is not followed: the page may be shown to anyone."""
+    """Returns the lines around the cause, or None with no log. A symlink is not followed: anyone may see the page."""
     if log.is_symlink() or not log.is_file():
         return None
     try:

@@ -9,6 +9,7 @@ from wheelgrid.report.markup import status_class, table
 
 
 def grid(entries: Sequence[Entry]) -> h.Element:
+    """Returns the table of all cells."""
     rows: dict[str, dict[str, Entry]] = {}
     for entry in entries:
         cell = entry.cell

@@ -13,7 +13,7 @@ _MARKS = {"passed": "\u2713", "failed": "\u2715", "error": "!"}
 
 
 def latest_news(nights: Sequence[Night]) -> h.Node:
-    """What the last night changed."""
+    """Returns the section on what the last night changed."""
     if not nights:
         return None
     news = _news(nights) or h.p(".quiet")["No cell has turned red or green."]
@@ -22,6 +22,7 @@ def latest_news(nights: Sequence[Night]) -> h.Node:
 
 
 def history_by_night(nights: Sequence[Night]) -> h.Node:
+    """Returns the section with each cell's status on the latest nights."""
     if not nights:
         return None
     shown = nights[-_NIGHTS_SHOWN:][::-1]

@@ -25,7 +25,7 @@ _EVENTS = {"pr": "Pull request", "push": "Push", "schedule": "Nightly run", "loc
 
 
 def write_report(folder: RunFolder, history: History, replay_command: str, output: Path | None = None) -> Path:
-    """A night's own run folder holds the history as of that night, which is shown in place of `history`."""
+    """Writes the page and returns its path. A night's own run folder has the history to show, as of that night."""
     path = output or folder.path / "report.html"
     if path.is_dir():
         raise ConfigError(f"{path} is a folder.", "Give --output a file's name.")

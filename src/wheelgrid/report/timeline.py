@@ -13,6 +13,7 @@ _THINNEST_PERCENT = 0.3
 
 
 def timeline(entries: Sequence[Entry]) -> h.Node:
+    """Returns the section with a bar for each step, or None if none has run."""
     rows = {entry.cell.id: entry.record.timeline for entry in entries if entry.record and entry.record.timeline}
     spans = [span for row in rows.values() for span in row]
     if not spans:

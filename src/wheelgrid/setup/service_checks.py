@@ -1,4 +1,4 @@
-"""Checks of what a matrix names outside the host: indexes, and the keys of buckets."""
+"""Checks of what a matrix names outside the host: indexes, and storage credentials."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,14 +15,14 @@ from wheelgrid.packages.index import list_wheels
 from wheelgrid.setup.check import Check
 from wheelgrid.steps.lock.offers import index_of, require_offers
 from wheelgrid.steps.publish.rule import matching_publications
-from wheelgrid.storage.buckets.keys import credentials_used
+from wheelgrid.storage.buckets.credentials import credentials_used
 
 # Every suite installs it, so any default index must have it.
 _ALWAYS_NEEDED = "pytest"
 
 
 def check_indexes(machine: Machine, cells: Sequence[Cell], checkout: Path) -> list[Check]:
-    """Pages are read, and no wheel is downloaded."""
+    """Checks that each index answers and has what the cells need. No wheel is downloaded."""
     network = machine.network
     askers: dict[tuple[str, str], list[Cell]] = defaultdict(list)
     questions: dict[str, Callable[[], str]] = {"": partial(_ask_default_index, network)}
@@ -32,8 +32,8 @@ def check_indexes(machine: Machine, cells: Sequence[Cell], checkout: Path) -> li
             questions[framework.url] = partial(_ask_for_wheel, network, as_url(framework.url, checkout))
         elif framework.package:
             askers[index_of(cell, checkout, network), framework.package].append(cell)
-        for address in cell.settings.package.indexes:
-            questions[address] = partial(_ask_further_index, network, as_url(address, checkout))
+        for url in cell.settings.package.indexes:
+            questions[url] = partial(_ask_further_index, network, as_url(url, checkout))
     for_frameworks = (partial(_ask_for_framework, network, *asked, group) for asked, group in askers.items())
     every: list[Callable[[], str]] = [*questions.values(), *for_frameworks]
     return machine.in_parallel(_answer, every)

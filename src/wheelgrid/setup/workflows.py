@@ -7,7 +7,7 @@ from pathlib import Path
 
 from wheelgrid.base.errors import ConfigError
 from wheelgrid.model.config.matrix import read_matrix
-from wheelgrid.storage.buckets.keys import credentials_used, variable_names
+from wheelgrid.storage.buckets.credentials import credentials_used, variable_names
 
 REQUIREMENT_VARIABLE = "WHEELGRID_REQUIREMENT"
 NO_REQUIREMENT_NOTE = (

@@ -4,15 +4,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from packaging.utils import canonicalize_name
+
 from wheelgrid.base.errors import ConfigError
 from wheelgrid.model.config.publish import Publication
 from wheelgrid.model.records import Cell, CellRecord, Plan
 from wheelgrid.storage.urls import BucketUrl, parse_folder
-
-COLLISION_ADVICE = (
-    'Put {cuda} and {flavor} in the address, narrow the entry with `when`, or set local-version = "{cuda}" '
-    "under [package]. If the package versions itself by cell, hand it the cell in [build] env."
-)
 
 
 @dataclass(frozen=True)
@@ -29,11 +26,13 @@ class Destination:
         return [self.to, self.latest] if self.latest else [self.to]
 
     def folder_in(self, root: BucketUrl, wheel_name: str) -> BucketUrl:
+        """Returns the folder that lists a wheel, under `to` or `latest`."""
         return root if self.flat else root / f"{project_of(wheel_name)}/"
 
 
 def project_of(wheel_name: str) -> str:
-    return re.sub(r"[_.]+", "-", wheel_name.split("-")[0]).lower()
+    """Returns the normalized name of a wheel's project."""
+    return canonicalize_name(wheel_name.split("-")[0])
 
 
 def with_version(wheel_name: str, version: str) -> str:
@@ -43,6 +42,7 @@ def with_version(wheel_name: str, version: str) -> str:
 
 
 def find_destinations(publications: Sequence[Publication], environ: Mapping[str, str]) -> list[Destination]:
+    """Returns a destination for each cell of each entry, after checking that they fit together."""
     destinations = []
     for publication in publications:
         entry = publication.entry
@@ -75,6 +75,7 @@ def _check_one_use_each(destinations: list[Destination]) -> None:
 
 
 def foreseen_collisions(plan: Plan, destinations: Sequence[Destination]) -> Iterator[str]:
+    """Yields a message for each two cells whose wheels are bound to get the same URL."""
     cells = {cell.id: cell for cell in plan.cells}
     first: dict[object, str] = {}
     for destination in destinations:

@@ -33,11 +33,12 @@ class Link(Value):
 
 
 def page_keys(folder: str) -> list[str]:
-    """A web server answers FOLDER/ with its index.html; a bare bucket needs a key of that very name."""
+    """Returns a page's keys. A web server answers FOLDER/ with index.html; a bare bucket needs that very key."""
     return [folder + PAGE, folder] if folder else [PAGE]
 
 
 def render_page(links: Iterable[Link]) -> bytes:
+    """Returns a simple-index page (PEP 503) of these links."""
     lines = [
         "<!DOCTYPE html>",
         '<html><head><meta charset="utf-8"><title>Links</title>',
@@ -67,7 +68,7 @@ def _anchor(link: Link) -> str:
 
 
 def parse_page(page: bytes | None, origin: str) -> dict[str, Link]:
-    """The links, by the name that each ends in."""
+    """Returns a page's links, by the name that each ends in."""
     parser = _Parser()
     try:
         parser.feed((page or b"").decode(errors="replace"))

@@ -1,8 +1,7 @@
-"""Finding a cell's last published wheel, with no keys and no right to list the bucket."""
+"""Finding a cell's last published wheel, with no credentials and no right to list the bucket."""
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 
 from wheelgrid.base.errors import CellError
@@ -18,14 +17,6 @@ from wheelgrid.storage.reader import DigestError, Reader, open_reader
 from wheelgrid.storage.urls import parse_folder
 
 _WHEEL_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+!-]*\.whl")
-
-
-@dataclass(frozen=True)
-class _Found:
-    key: str
-    name: str
-    sha256: str
-    order: int
 
 
 def fetch_last_published(
@@ -48,7 +39,13 @@ def fetch_last_published(
     else:
         names = _read_page(reader, root.key)
         folders = [f"{root.key}{name}/" for name in names if re.fullmatch(r"[a-z0-9][a-z0-9-]*", name)]
-    wheels = [wheel for folder in folders for wheel in _wheels_of(reader, folder, cell.id)]
+    # Each link's href becomes its wheel's key.
+    wheels = [
+        link.changed(href=link.key_from(folder))
+        for folder in folders
+        for link in _read_page(reader, folder).values()
+        if cell.id in link.cells and link.sha256 and link.yanked is None and _WHEEL_NAME.fullmatch(link.name)
+    ]
     newest = {project_of(wheel.name): wheel for wheel in sorted(wheels, key=lambda wheel: wheel.order)}
     candidates = list(newest.values())
     if not candidates:
@@ -70,27 +67,22 @@ def _read_page(reader: Reader, folder: str) -> dict[str, Link]:
     return parse_page(reader.read(folder + PAGE), f"{reader.location}{folder}")
 
 
-def _wheels_of(reader: Reader, folder: str, cell_id: str) -> Iterator[_Found]:
-    for link in _read_page(reader, folder).values():
-        if cell_id in link.cells and link.sha256 and link.yanked is None and _WHEEL_NAME.fullmatch(link.name):
-            yield _Found(link.key_from(folder), link.name, link.sha256, link.order)
-
-
-def _package_path(reader: Reader, wheel: _Found) -> str | None:
-    record = reader.read_document(CellRecord, wheel.key + sidecars.RECORD)
+def _package_path(reader: Reader, wheel: Link) -> str | None:
+    record = reader.read_document(CellRecord, wheel.href + sidecars.RECORD)
     return record.settings.package.path if record else None
 
 
-def _download(reader: Reader, wheel: _Found, into: Path) -> Path:
-    address = f"{reader.location}{wheel.key}"
+def _download(reader: Reader, wheel: Link, into: Path) -> Path:
+    assert wheel.sha256
+    url = f"{reader.location}{wheel.href}"
     try:
-        if not reader.save(wheel.key, wheel.sha256, into / wheel.name):
-            raise CellError(f"{address} is listed, but is gone or not public.", "Publish again from a push.")
+        if not reader.save(wheel.href, wheel.sha256, into / wheel.name):
+            raise CellError(f"{url} is listed, but is gone or not public.", "Publish again from a push.")
     except DigestError:
-        raise CellError(f"{address} differs from the hash on its index page.", "Find out what overwrote it.") from None
-    found = {suffix: reader.read(wheel.key + suffix) for suffix in sidecars.SUFFIXES}
+        raise CellError(f"{url} differs from the hash on its index page.", "Find out what overwrote it.") from None
+    found = {suffix: reader.read(wheel.href + suffix) for suffix in sidecars.SUFFIXES}
     record, lock = found[sidecars.RECORD], found[sidecars.LOCK]
-    head = reader.parse(sidecars.RecordHead, wheel.key + sidecars.RECORD, record) if record else None
+    head = reader.parse(sidecars.RecordHead, wheel.href + sidecars.RECORD, record) if record else None
     if not (head and lock and head.belongs_to(wheel.sha256, lock)):
         del found[sidecars.RECORD], found[sidecars.LOCK]
     for suffix, data in found.items():

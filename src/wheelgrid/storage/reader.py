@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -80,34 +81,30 @@ class Reader:
         data = self.read(key)
         return None if data is None else self.parse(kind, key, data)
 
-    def hash(self, key: str) -> Hashed | None:
-        """Returns the digest and version of a file of any size, by reading all of it."""
+    def hash(self, key: str, copy: Path | None = None) -> Hashed | None:
+        """Returns the digest and version of a file of any size, and writes it to `copy`."""
 
         def digest(chunks: Iterator[bytes], version: str) -> Hashed:
             seen = hashlib.sha256()
-            for chunk in chunks:
-                seen.update(chunk)
+            with (copy or Path(os.devnull)).open("wb") as file:
+                for chunk in chunks:
+                    seen.update(chunk)
+                    file.write(chunk)
             return Hashed(seen.hexdigest(), version)
 
         return self._get(key, digest)
 
     def save(self, key: str, sha256: str, path: Path) -> bool:
         """Downloads a file. Raises DigestError, and leaves `path` alone, if its bytes are others."""
-
-        def write(chunks: Iterator[bytes], _: str) -> bool:
-            seen = hashlib.sha256()
-            with replacing(path) as temporary, temporary.open("wb") as file:
-                for chunk in chunks:
-                    seen.update(chunk)
-                    file.write(chunk)
-                if seen.hexdigest() != sha256:
-                    raise DigestError
-            return True
-
         try:
-            return bool(self._get(key, write))
+            with suppress(MissingError), replacing(path) as temporary:
+                if not (found := self.hash(key, temporary)):
+                    raise MissingError
+                if found.sha256 != sha256:
+                    raise DigestError
         except OSError as error:
             raise InfrastructureError(f"Cannot write {path}: {error.strerror}.", "Check the disk.") from None
+        return found is not None
 
     def _request(self, verb: str, key: str, action: Callable[[], T]) -> T:
         purpose = f"{verb} {self.location}{key}"
@@ -129,11 +126,9 @@ class Reader:
 
     def _get(self, key: str, consume: Callable[[Iterator[bytes], str], T]) -> T | None:
         def once() -> T | None:
-            try:
-                with self._readable.get(key) as download:
-                    return consume(_whole(key, download), download.version)
-            except MissingError:
-                return None
+            with suppress(MissingError), self._readable.get(key) as download:
+                return consume(_whole(key, download), download.version)
+            return None
 
         return self._request("read", key, once)
 

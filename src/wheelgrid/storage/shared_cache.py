@@ -15,6 +15,9 @@ from wheelgrid.storage.reader import DigestError, open_reader
 from wheelgrid.storage.urls import parse_folder
 
 OBJECTS = "objects.tar"
+# The layout: an entry names a file by its digest.
+WHEEL_ENTRY, WHEEL_FILE = "wheels/{}.json", "wheels/{}.whl"
+OBJECTS_ENTRY, OBJECTS_FILE = "objects/{}.json", "objects/{}.{}.tar"
 _log = logging.getLogger(__name__)
 
 
@@ -27,22 +30,6 @@ class ObjectsEntry(Document):
     commit_time: int
 
 
-def wheel_entry_key(key: str) -> str:
-    return f"wheels/{key}.json"
-
-
-def objects_entry_key(cell_id: str) -> str:
-    return f"objects/{cell_id}.json"
-
-
-def wheel_key(sha256: str) -> str:
-    return f"wheels/{sha256}.whl"
-
-
-def objects_key(cell_id: str, sha256: str) -> str:
-    return f"objects/{cell_id}.{sha256}.tar"
-
-
 class CacheReader:
     """A missing, damaged or unreachable entry is a miss."""
 
@@ -53,18 +40,18 @@ class CacheReader:
     def fetch_wheel(self, key: str, into: Path) -> BuiltWheel | None:
         """Downloads the wheel that has this cache key into a folder."""
         with _faults_as_misses():
-            entry = self._reader.read_document(WheelEntry, self._root + wheel_entry_key(key))
+            entry = self._reader.read_document(WheelEntry, self._root + WHEEL_ENTRY.format(key))
             if entry and (entry.wheel.key, entry.wheel.built_by) == (key, "push"):
                 wheel = entry.wheel
-                if self._reader.save(self._root + wheel_key(wheel.sha256), wheel.sha256, into / wheel.name):
+                if self._reader.save(self._root + WHEEL_FILE.format(wheel.sha256), wheel.sha256, into / wheel.name):
                     return wheel
         return None
 
     def fetch_objects(self, cell_id: str, to_file: Path) -> bool:
         """Downloads the archive of a cell's compiled objects."""
         with _faults_as_misses():
-            if entry := self._reader.read_document(ObjectsEntry, self._root + objects_entry_key(cell_id)):
-                return self._reader.save(self._root + objects_key(cell_id, entry.sha256), entry.sha256, to_file)
+            if entry := self._reader.read_document(ObjectsEntry, self._root + OBJECTS_ENTRY.format(cell_id)):
+                return self._reader.save(self._root + OBJECTS_FILE.format(cell_id, entry.sha256), entry.sha256, to_file)
         return False
 
 

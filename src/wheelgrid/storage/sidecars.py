@@ -22,4 +22,5 @@ class RecordHead(Document):
     source: Source
 
     def belongs_to(self, wheel_sha256: str, lock: bytes) -> bool:
+        """Returns whether this is the record of that wheel and lock."""
         return (self.wheel.sha256, self.lock_sha256) == (wheel_sha256, hashlib.sha256(lock).hexdigest())

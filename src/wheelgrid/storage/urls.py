@@ -1,4 +1,4 @@
-"""Places in buckets. An address is plain text: '#', '?' and '%' in it mean nothing special."""
+"""Places in buckets. A URL is plain text: '#', '?' and '%' in it mean nothing special."""
 
 import re
 from collections.abc import Mapping
@@ -52,7 +52,7 @@ def parse_folder(
     parts = [part for part in path.split("/") if part]
     if any(part in (".", "..", NOTES) or "\\" in part or not part.isprintable() for part in parts):
         raise ConfigError(
-            f"The address {shown} holds '.', '..', '{NOTES}', a backslash or a control character.",
+            f"The URL {shown} holds '.', '..', '{NOTES}', a backslash or a control character.",
             "Correct it in the matrix, or rename the branch that put it there.",
         )
     key = "".join(f"{part}/" for part in parts)

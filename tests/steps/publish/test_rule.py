@@ -175,7 +175,7 @@ def test_wrong_keys_are_named_but_never_shown(checkout, place, caplog):
     place.keys |= {f"{prefix}_SECRET_ACCESS_KEY": "hidden-secret", f"{prefix}_SESSION_TOKEN": "hidden-token"}
     with (
         caplog.at_level(logging.DEBUG),
-        pytest.raises(ConfigError, match="refused the storage keys") as caught,
+        pytest.raises(ConfigError, match="refused the storage credentials") as caught,
     ):
         make_run(checkout, place).publish()
     assert "hidden-" not in f"{caught.value}{caplog.text}"

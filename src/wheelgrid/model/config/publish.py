@@ -3,17 +3,17 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from wheelgrid.model.config.selector import Lower, Selector
 from wheelgrid.model.config.table import Strings, Table
 from wheelgrid.model.stored import Value
 
 
-def _check_bucket_address(address: str | None) -> str | None:
-    if address is not None and not address.startswith(("bos://", "s3://", "file://")):
-        raise ValueError(f"'{address}' must start with bos://, s3:// or file://")
-    return address
+def _check_scheme(url: str) -> str:
+    if not url.startswith(("bos://", "s3://", "file://")):
+        raise ValueError(f"'{url}' must start with bos://, s3:// or file://")
+    return url
 
 
 def _read_credentials_name(name: str) -> str:
@@ -28,13 +28,19 @@ def _read_version(version: str) -> str:
     return str(Version(version))
 
 
-CredentialsName = Annotated[str, AfterValidator(_read_credentials_name)]
-_CREDENTIALS = "NAME: use BOS_ACCESS_KEY_ID_NAME and so on, in place of the plain variables."
+_Url = Annotated[str, AfterValidator(_check_scheme)]
 
 
-class Publish(Table):
-    to: str = Field(description="The root of a package index: bos://, s3:// or file://.")
-    latest: str | None = Field(None, description="An alias of `to` that follows the newest commit.")
+class _Storage(Table):
+    endpoint: str | None = Field(None, description="The storage service's URL.")
+    credentials: Annotated[str, AfterValidator(_read_credentials_name)] | None = Field(
+        None, description="NAME: use BOS_ACCESS_KEY_ID_NAME and so on, in place of the plain variables."
+    )
+
+
+class Publish(_Storage):
+    to: _Url = Field(description="The root of a package index: bos://, s3:// or file://.")
+    latest: _Url | None = Field(None, description="An alias of `to` that follows the newest commit.")
     layout: Annotated[Literal["index", "flat"], Lower] = Field(
         "index", description="'index' gives each package a folder; 'flat' puts the wheels right under `to`."
     )
@@ -44,15 +50,11 @@ class Publish(Table):
     require: Annotated[Literal["passed", "built"], Lower] = Field(
         "passed", description="What each of those cells must have reached."
     )
-    endpoint: str | None = Field(None, description="The storage service's address.")
-    credentials: CredentialsName | None = Field(None, description=_CREDENTIALS)
     latest_version: Annotated[str, AfterValidator(_read_version)] | None = Field(
         None, description="`latest` also holds a copy of each wheel, named with this version."
     )
     after: Strings = Field((), description="Shell commands to run on the publishing host after the upload.")
     after_timeout: int = Field(600, gt=0, description="Seconds that each of those commands may take.")
-
-    _addresses = field_validator("to", "latest")(_check_bucket_address)
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -63,16 +65,12 @@ class Publish(Table):
         return self
 
 
-class SharedCache(Table):
-    url: str = Field(description="A folder in a bucket that anyone reads and only a push writes.")
-    endpoint: str | None = Field(None, description="The storage service's address.")
-    credentials: CredentialsName | None = Field(None, description=_CREDENTIALS)
-
-    _addresses = field_validator("url")(_check_bucket_address)
+class SharedCache(_Storage):
+    url: _Url = Field(description="A folder in a bucket that anyone reads and only a push writes.")
 
 
 class Publication(Value):
-    """A [[publish]] entry, with its addresses written out for each cell that it selects."""
+    """A [[publish]] entry, with its URLs written out for each cell that it selects."""
 
     entry: Publish
     to: dict[str, str]

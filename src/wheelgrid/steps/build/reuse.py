@@ -102,6 +102,7 @@ def find_wheel(run: Run, cell: Cell, key: str) -> BuiltWheel | None:
 
 
 def keep_wheel(run: Run, wheel: BuiltWheel, file: Path) -> None:
+    """Stores a wheel in the local cache."""
     store = run.machine.cache
     with store.lock(f"wheels-{wheel.key}"):
         entry = store.begin("wheels", wheel.key or "")
@@ -111,13 +112,13 @@ def keep_wheel(run: Run, wheel: BuiltWheel, file: Path) -> None:
 
 
 def what_changed(run: Run, cell: Cell, inputs: Mapping[str, str]) -> tuple[str, ...]:
-    """Since this checkout last got a wheel for the cell."""
+    """Returns the inputs that changed since this checkout last got a wheel for the cell."""
     last = run.machine.cache.recall(run.fact_about(cell, "inputs"))
     return tuple(differing(last, inputs)) if isinstance(last, dict) else ()
 
 
 def fetch_objects(run: Run, cell: Cell, into: Path) -> None:
-    """The objects of the cell's latest push, from the shared cache."""
+    """Unpacks the objects of the cell's latest push from the shared cache."""
     archive = into / shared_cache.OBJECTS
     if run.plan.shared_cache and _shared(run.machine, run.plan.shared_cache).fetch_objects(cell.id, archive):
         try:
@@ -129,6 +130,6 @@ def fetch_objects(run: Run, cell: Cell, into: Path) -> None:
 
 
 def export_objects(run: Run, cell: Cell, used: Path) -> None:
-    """Only the publish step may write to the bucket, so they travel to it in the run folder."""
+    """Packs the objects into the run folder, since only the publish step may write to the bucket."""
     with replacing(run.folder.cell_folder(cell.id) / shared_cache.OBJECTS) as path, tarfile.open(path, "w") as archive:
         archive.add(used, ".")

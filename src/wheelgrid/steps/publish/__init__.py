@@ -1,1 +1,1 @@
-"""The publish step: the only one that holds storage keys."""
+"""The publish step: the only one that holds storage credentials."""

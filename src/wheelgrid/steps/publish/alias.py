@@ -15,6 +15,7 @@ from wheelgrid.storage.pages import Link, page_keys, render_page
 from wheelgrid.storage.urls import NOTES
 
 _ANCESTORS_KEPT = 500
+_MARKERS = f"{NOTES}/latest/"
 
 
 class Marker(Document):
@@ -26,6 +27,7 @@ class Marker(Document):
 
 
 def move_alias(store: Store, folder: str, links: Sequence[Link], source: Source, git: Git) -> None:
+    """Points the alias at these links, unless it is at a newer commit."""
     markers = _read_markers(store, folder)
     ancestors = _nearest_ancestors(git, source.commit)
     mine = Marker(commit=source.commit, commit_time=source.commit_time, follows=ancestors, links=tuple(links))
@@ -54,8 +56,7 @@ def move_alias(store: Store, folder: str, links: Sequence[Link], source: Source,
 
 def newest_links(store: Store, folder: str) -> tuple[Link, ...]:
     """Returns the links that the alias should have now."""
-    markers = _read_markers(store, folder)
-    return _newest(markers).links if markers else ()
+    return _newest(markers).links if (markers := _read_markers(store, folder)) else ()
 
 
 def _is_ahead(mine: Marker, standing: Marker, git: Git) -> bool:
@@ -75,17 +76,15 @@ def _newest(markers: Sequence[Marker]) -> Marker:
 
 def _add_links(store: Store, folder: str, marker: Marker, links: Sequence[Link]) -> None:
     """The same commit again, perhaps from another matrix: cells that this run lacks keep their wheels."""
-    key = _marker_key(folder, marker.commit)
     cells, names = {cell for link in links for cell in link.cells}, {link.name for link in links}
 
-    def merged(found: Sequence[bytes | None]) -> bytes:
-        old = store.parse(Marker, key, found[0]) if found[0] else marker
+    def merged(old: Marker) -> Marker:
         if all(link in old.links for link in links):
-            return old.to_json().encode()
+            return old
         kept = [link for link in old.links if link.name not in names and not cells.issuperset(link.cells)]
-        return old.changed(links=(*kept, *links)).to_json().encode()
+        return old.changed(links=(*kept, *links))
 
-    store.settle([key], merged)
+    store.update(_marker_key(folder, marker.commit), marker, merged)
 
 
 def _nearest_ancestors(git: Git, commit: str) -> tuple[str, ...]:
@@ -93,16 +92,12 @@ def _nearest_ancestors(git: Git, commit: str) -> tuple[str, ...]:
     return tuple(sorted({*git.parents_of(commit), *history}))
 
 
-def _markers_folder(folder: str) -> str:
-    return f"{folder}{NOTES}/latest/"
-
-
 def _marker_key(folder: str, commit: str) -> str:
-    return f"{_markers_folder(folder)}{commit}.json"
+    return f"{folder}{_MARKERS}{commit}.json"
 
 
 def _read_markers(store: Store, folder: str) -> list[Marker]:
-    notes = _markers_folder(folder)
+    notes = folder + _MARKERS
     names = store.list(notes).files
     while True:
         found = [store.read_document(Marker, notes + name) for name in names if name.endswith(".json")]

@@ -9,6 +9,7 @@ from wheelgrid.storage.pages import PAGE, Link, page_keys, parse_page, render_pa
 from wheelgrid.storage.urls import NOTES
 
 _DISTRIBUTIONS = (".whl", ".tar.gz", ".zip")
+_LINK_NOTES = f"{NOTES}/links/"
 
 
 class LinkNote(Document):
@@ -19,33 +20,29 @@ class LinkNote(Document):
 
 
 def note_key(folder: str, wheel_name: str) -> str:
-    return f"{_notes_folder(folder)}{wheel_name}.json"
-
-
-def _notes_folder(folder: str) -> str:
-    return f"{folder}{NOTES}/links/"
+    """Returns the key of a wheel's LinkNote."""
+    return f"{folder}{_LINK_NOTES}{wheel_name}.json"
 
 
 def next_order(store: Store, folder: str) -> int:
+    """Returns the `order` of the next wheels to be listed in a folder."""
     links = _known_links(store, folder, [store.read(folder + PAGE)])
     return 1 + max((link.order for link in links.values()), default=0)
 
 
 def note_link(store: Store, folder: str, link: Link, commit_time: int) -> Link:
-    """Gives the link as it stands: an earlier push may have published these bytes, or for other cells."""
-    key = note_key(folder, link.name)
+    """Stores the link, and returns it as it stands: an earlier push may have published it for other cells."""
     mine = LinkNote(link=link, commit_time=commit_time)
 
-    def merged(found: Sequence[bytes | None]) -> bytes:
-        note = store.parse(LinkNote, key, found[0]) if found[0] else mine
+    def merged(note: LinkNote) -> LinkNote:
         if note.link.sha256 != link.sha256:
             note = mine
         cells = tuple(sorted({*note.link.cells, *link.cells}))
         # A wheel that is the page's newest already needs no write.
         newer = mine if commit_time > note.commit_time and link.order > note.link.order + 1 else note
-        return newer.changed(link=newer.link.changed(cells=cells)).to_json().encode()
+        return newer.changed(link=newer.link.changed(cells=cells))
 
-    return store.parse(LinkNote, key, store.settle([key], merged)).link
+    return store.update(note_key(folder, link.name), mine, merged).link
 
 
 def update_wheel_page(store: Store, folder: str, elsewhere: Sequence[Link] = ()) -> None:
@@ -54,7 +51,7 @@ def update_wheel_page(store: Store, folder: str, elsewhere: Sequence[Link] = ())
     def page(found: Sequence[bytes | None]) -> bytes:
         known = _known_links(store, folder, found)
         files = store.list(folder).files
-        notes = store.list(_notes_folder(folder)).files
+        notes = store.list(folder + _LINK_NOTES).files
         links = _links_elsewhere(known) | {link.name: link for link in elsewhere}
         for name, version in files.items():
             if name.endswith(_DISTRIBUTIONS):
@@ -67,6 +64,8 @@ def update_wheel_page(store: Store, folder: str, elsewhere: Sequence[Link] = ())
 
 
 def update_root_page(store: Store, root: str) -> None:
+    """Makes the index's root page list all its packages."""
+
     def page(found: Sequence[bytes | None]) -> bytes:
         links = _links_elsewhere(_known_links(store, root, found))
         listing = store.list(root)

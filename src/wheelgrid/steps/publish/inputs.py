@@ -1,8 +1,7 @@
 """Comparing the inputs of a wheel with those of the published wheel of the same name."""
 
 import tempfile
-from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from wheelgrid.base.errors import CellError
@@ -13,14 +12,12 @@ from wheelgrid.source.inputs import digest_of_inputs
 from wheelgrid.steps.publish.sidecars import Sidecars
 from wheelgrid.storage.sidecars import RecordHead
 
-# Returns the digest of the files that the globs match in a Source, which comes as JSON to be hashable.
-_FilesDigest = Callable[[str, tuple[str, ...]], str]
-
 
 class InputsComparison:
     def __init__(self, checkout: Path, lock: bytes, matrix_file: str) -> None:
         self._lock = lock
-        self._files: _FilesDigest = cache(lambda source, globs: _digest_in_git(checkout, source, globs, matrix_file))
+        # Cells share their source, which goes in as JSON to be hashable.
+        self._files = cache(partial(_digest_in_git, checkout, matrix_file=matrix_file))
 
     def differences(self, mine: CellRecord, published: Sidecars, origin: str) -> list[str]:
         """Returns the names of the inputs that differ. `origin` names the published record in errors."""

@@ -17,8 +17,8 @@ from wheelgrid.model.runfolder import RunFolder
 from wheelgrid.source.state import check_head_belongs_to, take_snapshot
 from wheelgrid.steps.publish.store import Store, Stores
 from wheelgrid.storage.buckets.base import Bucket
+from wheelgrid.storage.buckets.credentials import find_credentials
 from wheelgrid.storage.buckets.folder import FolderBucket
-from wheelgrid.storage.buckets.keys import find_keys
 from wheelgrid.storage.urls import BucketUrl, Location
 
 _EVENT_NAMES = {"pr": "a pull request", "push": "a push", "schedule": "a scheduled run", "local": "a local run"}
@@ -39,6 +39,7 @@ class Evidence:
 
 
 def matching_publications(plan: Plan, event: Event) -> list[Publication]:
+    """Returns the entries whose `branches` or `tags` match the event's ref."""
     if not event.ref or not (name := event.ref_name):
         return []
     is_tag = event.ref.startswith("refs/tags/")
@@ -50,6 +51,7 @@ def matching_publications(plan: Plan, event: Event) -> list[Publication]:
 
 
 def why_no_upload(plan: Plan, event: Event) -> str | None:
+    """Returns why this event uploads nothing, or None if it uploads."""
     if event.kind != "push":
         return f"Only a push uploads, and this is {_EVENT_NAMES[event.kind]}."
     matching = matching_publications(plan, event)
@@ -61,7 +63,7 @@ def why_no_upload(plan: Plan, event: Event) -> str | None:
 
 
 def objections(run: Evidence, event: Event, checkout: Path) -> list[str]:
-    """Every reason not to publish."""
+    """Returns every reason not to publish."""
     reasons = [why_no_upload(run.plan, event), *objections_to_plan(run.plan, event)]
     reasons += _objections_to_checkout(run, event, checkout)
     required = _required_levels(matching_publications(run.plan, event) or run.plan.publications)
@@ -74,7 +76,7 @@ def objections(run: Evidence, event: Event, checkout: Path) -> list[str]:
 
 
 def out_of_reach(run: Evidence, event: Event, coming: Collection[str], *, tested: bool) -> list[str]:
-    """The cells that will fall short of their entry even if all goes well with the `coming` ones."""
+    """Returns the cells that will fall short of their entry even if all goes well with the `coming` ones."""
     required = _required_levels(matching_publications(run.plan, event))
     short = (
         cell_id
@@ -90,6 +92,7 @@ def _required_levels(publications: Iterable[Publication]) -> list[tuple[str, str
 
 
 def objections_to_plan(plan: Plan, event: Event) -> Iterator[str]:
+    """Yields the reasons not to publish that are known before any build."""
     if plan.event != "push":
         yield f"The run was planned by {_EVENT_NAMES[plan.event]}, not by a push."
     elif event.kind == "push" and plan.ref != event.ref:
@@ -99,6 +102,7 @@ def objections_to_plan(plan: Plan, event: Event) -> Iterator[str]:
 
 
 def refusal(reasons: list[str]) -> PublishRefusedError:
+    """Returns the error that lists these reasons."""
     more = [f"... and {len(reasons) - _REASONS_SHOWN} more."] if reasons[_REASONS_SHOWN:] else []
     return PublishRefusedError(
         "\n".join(["Nothing was published.", *reasons[:_REASONS_SHOWN], *more]),
@@ -118,22 +122,26 @@ def open_stores(
     """Connects to the bucket of each URL, or raises the rule's refusal."""
     if reasons := objections(run, event, checkout):
         raise refusal(reasons)
-    accounts = dict.fromkeys((url.location, url.credentials) for url in urls)
-    stores = {account: Store(_connect(*account, environ), account[0], backoff, emit) for account in accounts}
+    stores = {account: Store(_connect(*account, environ), account[0], backoff, emit) for account in accounts_of(urls)}
     return lambda url: stores[url.location, url.credentials]
 
 
+def accounts_of(urls: Iterable[BucketUrl]) -> list[tuple[Location, str | None]]:
+    """Returns each bucket once for each name of credentials that it is written with."""
+    return list(dict.fromkeys((url.location, url.credentials) for url in urls))
+
+
 def _connect(location: Location, credentials: str | None, environ: Mapping[str, str]) -> Bucket:
-    keys = find_keys(location, credentials, environ)
+    found = find_credentials(location, credentials, environ)
     if location.scheme == "bos":
         from wheelgrid.storage.buckets.bos import BosBucket
 
-        assert keys
-        return BosBucket(location, keys, environ)
+        assert found
+        return BosBucket(location, found, environ)
     if location.scheme == "s3":
         from wheelgrid.storage.buckets.s3 import S3Bucket
 
-        return S3Bucket(location, keys, environ)
+        return S3Bucket(location, found, environ)
     return FolderBucket()
 
 

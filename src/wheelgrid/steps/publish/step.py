@@ -4,7 +4,6 @@ import hashlib
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from email.parser import BytesHeaderParser
 from pathlib import Path
 from urllib.parse import quote
 
@@ -12,7 +11,7 @@ from wheelgrid.base.errors import PublishRefusedError
 from wheelgrid.machine.backoff import Backoff
 from wheelgrid.machine.progress import Emit
 from wheelgrid.model.event import Event
-from wheelgrid.model.records import CellRecord, Plan
+from wheelgrid.model.records import Plan
 from wheelgrid.model.runfolder import RunFolder
 from wheelgrid.model.stored import Value
 from wheelgrid.source.git import Git
@@ -22,17 +21,10 @@ from wheelgrid.steps.publish.alias import move_alias
 from wheelgrid.steps.publish.copies import REAL_NAME, update_copies
 from wheelgrid.steps.publish.deliveries import Delivery, deliver
 from wheelgrid.steps.publish.store import Store, Stores
-from wheelgrid.storage.buckets.keys import find_keys
-from wheelgrid.storage.destinations import (
-    COLLISION_ADVICE,
-    Destination,
-    collisions,
-    find_destinations,
-    foreseen_collisions,
-    with_version,
-)
+from wheelgrid.storage.buckets.credentials import find_credentials
+from wheelgrid.storage.destinations import Destination, collisions, find_destinations, foreseen_collisions, with_version
 from wheelgrid.storage.pages import PAGE, Link
-from wheelgrid.storage.shared_cache import OBJECTS, objects_entry_key, wheel_entry_key
+from wheelgrid.storage.shared_cache import OBJECTS, OBJECTS_ENTRY, WHEEL_ENTRY
 from wheelgrid.storage.sidecars import SUFFIXES
 from wheelgrid.storage.urls import BucketUrl, parse_folder
 
@@ -50,18 +42,15 @@ class PublishResult(Value):
 
 
 def check_before_building(plan: Plan, event: Event, environ: Mapping[str, str]) -> None:
-    """Find now what would stop the publish step after hours of compiling. Writes nothing."""
+    """Raises now what would stop the publish step after hours of compiling. Writes nothing."""
     if rule.why_no_upload(plan, event):
         return
     destinations = find_destinations(rule.matching_publications(plan, event), environ)
     if reasons := list(rule.objections_to_plan(plan, event)):
         raise rule.refusal(reasons)
-    if collision := next(foreseen_collisions(plan, destinations), None):
-        raise PublishRefusedError(collision, COLLISION_ADVICE)
-    for location, credentials in {
-        (url.location, url.credentials) for url in _roots(destinations, _cache_root(plan, environ))
-    }:
-        find_keys(location, credentials, environ)
+    _refuse_any(foreseen_collisions(plan, destinations))
+    for location, credentials in rule.accounts_of(_roots(destinations, _cache_root(plan, environ))):
+        find_credentials(location, credentials, environ)
 
 
 def publish(
@@ -84,8 +73,7 @@ def publish(
     publications = rule.matching_publications(run.plan, event)
     destinations = find_destinations(publications, environ)
     cache = _cache_root(run.plan, environ)
-    if collision := next(collisions(run.records, destinations), None):
-        raise PublishRefusedError(collision, COLLISION_ADVICE)
+    _refuse_any(collisions(run.records, destinations))
     roots = _roots(destinations, cache)
     stores = rule.open_stores(run, event, checkout, roots, environ, backoff, emit)
 
@@ -99,7 +87,7 @@ def publish(
 
     written = {BucketUrl(root.location, key) for root in roots for key in stores(root).written}
     linked = {d.linked_from / (d.name + suffix) for d in deliveries if d.linked_from for suffix in ("", *SUFFIXES)}
-    urls = [url for url in dict.fromkeys(_addresses(run, destinations, cache)) if url not in linked]
+    urls = [url for url in dict.fromkeys(_urls(run, destinations, cache)) if url not in linked]
     return PublishResult(
         written=tuple(str(url) for url in urls if url in written),
         unchanged=tuple(str(url) for url in urls if url not in written),
@@ -116,13 +104,22 @@ def _rehearse(run: rule.Evidence, event: Event, checkout: Path, environ: Mapping
         *collisions(run.records, destinations),
         *foreseen_collisions(run.plan, unbuilt),
     ]
-    addresses = _addresses(run, destinations, _cache_root(run.plan, environ) if destinations else None)
+    urls = _urls(run, destinations, _cache_root(run.plan, environ) if destinations else None)
     return PublishResult(
-        written=tuple(dict.fromkeys(map(str, addresses))),
+        written=tuple(dict.fromkeys(map(str, urls))),
         dry_run=True,
         refusals=tuple(dict.fromkeys(refusals)),
         commands=tuple(command for publication in publications for command in publication.after),
     )
+
+
+def _refuse_any(collisions: Iterator[str]) -> None:
+    if collision := next(collisions, None):
+        raise PublishRefusedError(
+            collision,
+            'Put {cuda} and {flavor} in the URL, narrow the entry with `when`, or set local-version = "{cuda}" '
+            "under [package]. If the package versions itself by cell, hand it the cell in [build] env.",
+        )
 
 
 def _cache_root(plan: Plan, environ: Mapping[str, str]) -> BucketUrl | None:
@@ -134,7 +131,7 @@ def _roots(destinations: Sequence[Destination], cache: BucketUrl | None) -> list
     return [destination.to for destination in destinations] + ([cache] if cache else [])
 
 
-def _addresses(run: rule.Evidence, destinations: Sequence[Destination], cache: BucketUrl | None) -> Iterator[BucketUrl]:
+def _urls(run: rule.Evidence, destinations: Sequence[Destination], cache: BucketUrl | None) -> Iterator[BucketUrl]:
     """What a person would look for; wheelgrid's own notes are left out."""
     for destination in destinations:
         record = run.records.get(destination.cell_id)
@@ -149,24 +146,25 @@ def _addresses(run: rule.Evidence, destinations: Sequence[Destination], cache: B
     if cache:
         for record in run.built:
             if record.wheel and record.wheel.key:
-                yield cache / wheel_entry_key(record.wheel.key)
-            if _objects_file(run, record).is_file():
-                yield cache / objects_entry_key(record.id)
+                yield cache / WHEEL_ENTRY.format(record.wheel.key)
+            if (run.folder.cell_folder(record.id) / OBJECTS).is_file():
+                yield cache / OBJECTS_ENTRY.format(record.id)
 
 
 def _describe_wheels(stores: Stores, deliveries: Sequence[Delivery], commit_time: int) -> list[Link]:
-    folders = {delivery.folder for delivery in deliveries}
-    orders = {folder: index.next_order(stores(folder), folder.key) for folder in folders}
+    from packaging.metadata import parse_email
+
+    orders = {folder: index.next_order(stores(folder), folder.key) for folder in {d.folder for d in deliveries}}
     links = []
     for delivery in deliveries:
         store, folder = stores(delivery.folder), delivery.folder.key
         sidecars.complete(store, folder, delivery.name, delivery.sha256, delivery.sidecars)
-        requires_python = BytesHeaderParser().parsebytes(delivery.sidecars.metadata).get("Requires-Python", "")
+        requires_python = parse_email(delivery.sidecars.metadata)[0].get("requires_python", "")
         link = Link(
             name=delivery.name,
             href=quote(delivery.name),
             sha256=delivery.sha256,
-            requires_python=" ".join(str(requires_python).split()) or None,
+            requires_python=" ".join(requires_python.split()) or None,
             metadata_sha256=hashlib.sha256(delivery.sidecars.metadata).hexdigest(),
             cells=tuple(destination.cell_id for destination in delivery.destinations),
             order=orders[delivery.folder],
@@ -215,13 +213,9 @@ def _move_aliases(stores: Stores, deliveries: Sequence[Delivery], links: Sequenc
         index.update_root_page(stores(root), root.key)
 
 
-def _objects_file(run: rule.Evidence, record: CellRecord) -> Path:
-    return run.folder.cell_folder(record.id) / OBJECTS
-
-
 def _fill_cache(store: Store, root: str, run: rule.Evidence) -> None:
     for record in run.built:
         assert record.wheel
         shared_cache.store_wheel(store, root, record.wheel, run.folder.wheel_file(record))
-        if (objects := _objects_file(run, record)).is_file():
+        if (objects := run.folder.cell_folder(record.id) / OBJECTS).is_file():
             shared_cache.store_objects(store, root, record.id, objects, run.plan.source.commit_time)

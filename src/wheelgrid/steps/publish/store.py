@@ -23,7 +23,7 @@ from wheelgrid.storage.buckets.base import (
     TransientError,
     UnsupportedError,
 )
-from wheelgrid.storage.reader import Reader, Stored
+from wheelgrid.storage.reader import D, Reader, Stored
 from wheelgrid.storage.urls import BucketUrl, Location
 
 PART_BYTES = 16 << 20
@@ -42,6 +42,8 @@ class Store(Reader):
         self._takes_conditions = True
 
     def list(self, folder: str) -> Listing:
+        """Lists a folder."""
+
         def once() -> Listing:
             try:
                 return self._bucket.list(folder)
@@ -51,9 +53,11 @@ class Store(Reader):
         return self._request("list", folder, once)
 
     def size(self, key: str) -> int | None:
+        """Returns a file's size, without reading it."""
         return self._request("look for", key, lambda: self._size(key))
 
     def delete(self, key: str) -> None:
+        """Deletes a file, if it is there."""
         with suppress(MissingError):
             self._request("delete", key, lambda: self._bucket.delete(key))
 
@@ -74,14 +78,22 @@ class Store(Reader):
         self.emit(Transfer(path.name, size, size))
 
     def create(self, key: str, data: bytes) -> bytes:
-        """Write a small file unless there is one, and give the one that stands."""
+        """Writes a small file unless there is one, and returns the one that stands."""
         return self.settle([key], lambda found: found[0] or data)
 
     def write(self, key: str, data: bytes) -> None:
+        """Writes a small file, unless it has these bytes already."""
         self.settle([key], lambda _: data)
 
+    def update(self, key: str, default: D, change: Callable[[D], D]) -> D:
+        """Applies `change` to a JSON file, or to `default` if there is none, and returns what then stands."""
+        parse = partial(self.parse, type(default), key)
+        return parse(
+            self.settle([key], lambda found: change(parse(found[0]) if found[0] else default).to_json().encode())
+        )
+
     def settle(self, keys: Sequence[str], wanted: Callable[[Sequence[bytes | None]], bytes]) -> bytes:
-        """Write until all `keys` hold what `wanted` makes of their content and of the bucket as it is then.
+        """Writes until all `keys` hold what `wanted` makes of their content and of the bucket as it is then.
 
         Whoever writes last also looks last, so the end is right even where conditions are ignored.
         """
@@ -135,10 +147,9 @@ class Store(Reader):
         self.emit(Notice(text, warning=True))
 
     def _size(self, key: str) -> int | None:
-        try:
+        with suppress(MissingError):
             return self._bucket.size(key)
-        except MissingError:
-            return None
+        return None
 
     def _conditionally(self, write: Callable[[str | None], None], expect: str | None) -> None:
         if expect and self._takes_conditions:

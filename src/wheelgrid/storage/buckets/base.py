@@ -1,4 +1,4 @@
-"""What a storage service must offer. Each call is one try; retries and checks are the store's job."""
+"""What a storage service must offer. Each call is one attempt; retries and checks are the store's job."""
 
 import base64
 import hashlib
@@ -21,7 +21,7 @@ NOT_THE_BUCKET = "something other than the bucket answered, such as a maintenanc
 
 
 class TransientError(Exception):
-    """Another try may work. The request may also have been carried out."""
+    """A retry may work. The request may also have been carried out."""
 
 
 class ConflictError(Exception):
@@ -88,17 +88,19 @@ def version_from(etag: str | None) -> str:
 
 
 def content_type(key: str) -> str:
+    """Returns the media type to store a key with."""
     if is_page(key):
         return "text/html"
     return "application/json" if key.endswith(".json") else "application/octet-stream"
 
 
 def content_md5(data: bytes) -> str:
+    """Returns the value of the Content-MD5 header."""
     return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
 
 
 def error_for(location: Location, status: int, code: str | None) -> Exception:
-    """The service's own message is left out, because some repeat the request with its keys."""
+    """Returns the error for a response. The service's message is left out, since some repeat the credentials."""
     answer = f"HTTP {status}" + (f" {code}" if code and code.isalpha() else "")
     if code == "NoSuchBucket":
         return ConfigError(f"The bucket {location} does not exist.", "Create it, or correct its name or endpoint.")
@@ -112,7 +114,7 @@ def error_for(location: Location, status: int, code: str | None) -> Exception:
         return TransientError(answer)
     if status in (401, 403):
         return ConfigError(
-            f"{location} refused the storage keys ({answer}).",
+            f"{location} refused the storage credentials ({answer}).",
             "Check them and this machine's clock. They must be allowed to list, read, write and delete.",
         )
     return ConfigError(f"{location} refused a request ({answer}).", "Check the endpoint and the bucket's region.")

@@ -19,15 +19,15 @@ from baidubce.services.bos.bos_client import BosClient
 from wheelgrid.base.errors import ConfigError
 from wheelgrid.machine.network import proxies_for
 from wheelgrid.storage.buckets import base
+from wheelgrid.storage.buckets.credentials import Credentials
 from wheelgrid.storage.buckets.endpoints import certificates
-from wheelgrid.storage.buckets.keys import Keys
 from wheelgrid.storage.urls import Location
 
 _HEADERS = {"Cache-Control": base.CACHE_CONTROL}
 
 
 class BosBucket:
-    def __init__(self, location: Location, keys: Keys, environ: Mapping[str, str]) -> None:
+    def __init__(self, location: Location, credentials: Credentials, environ: Mapping[str, str]) -> None:
         assert location.endpoint
         # The SDK's debug log holds the session token and the signing key.
         logging.getLogger("baidubce").setLevel(logging.INFO)
@@ -37,12 +37,11 @@ class BosBucket:
             os.environ["SSL_CERT_DIR" if Path(bundle).is_dir() else "SSL_CERT_FILE"] = bundle
         # Over plain http the SDK sends a proxy no host to forward to.
         proxy = urlsplit(proxies_for(location.endpoint, environ).get("https", ""))
-        self._location = location
-        self._name = location.bucket
+        self._location, self._name = location, location.bucket
         self._client = BosClient(
             BceClientConfiguration(
-                credentials=BceCredentials(keys.access, keys.secret),
-                security_token=keys.token,
+                credentials=BceCredentials(credentials.access, credentials.secret),
+                security_token=credentials.token,
                 endpoint=location.endpoint,
                 protocol=protocol.HTTPS if secure else protocol.HTTP,
                 path_style_enable=not location.endpoint.endswith(".bcebos.com"),
@@ -65,7 +64,7 @@ class BosBucket:
         except (OSError, http.client.HTTPException) as error:
             raise base.connection_error(error) from None
         except ValueError as error:
-            raise ConfigError(f"BOS cannot use {self._location}: {error}", "Correct the address.") from None
+            raise ConfigError(f"BOS cannot use {self._location}: {error}", "Correct the URL.") from None
 
     @contextmanager
     def get(self, key: str) -> Iterator[base.Download]:

@@ -1,4 +1,4 @@
-"""How to reach a service: its public address, and the region and certificates that the environment names."""
+"""How to reach a service: its public URL, and the region and CA certificates that the environment names."""
 
 from collections.abc import Mapping
 
@@ -7,11 +7,12 @@ from wheelgrid.storage.urls import Location
 
 
 def aws_region(environ: Mapping[str, str]) -> str | None:
+    """Returns the region that AWS's variables name."""
     return environ.get("AWS_REGION") or environ.get("AWS_DEFAULT_REGION") or None
 
 
 def public_url(location: Location, environ: Mapping[str, str]) -> str:
-    """The bucket's root, without the last slash."""
+    """Returns the URL of the bucket's root, without the last slash."""
     if location.endpoint is None:
         region = aws_region(environ)
         host = f"s3.{region}.amazonaws.com" if region else "s3.amazonaws.com"
@@ -24,5 +25,6 @@ def public_url(location: Location, environ: Mapping[str, str]) -> str:
 
 
 def certificates(environ: Mapping[str, str]) -> str | None:
+    """Returns the path of the CA certificates to trust."""
     names = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE")
     return next((environ[name] for name in names if environ.get(name)), system_ca_bundle())

@@ -13,17 +13,16 @@ from urllib3.exceptions import HTTPError
 from wheelgrid.base.errors import ConfigError
 from wheelgrid.machine.network import proxies_for
 from wheelgrid.storage.buckets import base
+from wheelgrid.storage.buckets.credentials import Credentials
 from wheelgrid.storage.buckets.endpoints import aws_region, certificates, public_url
-from wheelgrid.storage.buckets.keys import Keys
 from wheelgrid.storage.urls import Location
 
 
 class S3Bucket:
-    def __init__(self, location: Location, keys: Keys | None, environ: Mapping[str, str]) -> None:
+    def __init__(self, location: Location, credentials: Credentials | None, environ: Mapping[str, str]) -> None:
         # botocore's debug log holds the session token.
         logging.getLogger("botocore").setLevel(logging.INFO)
-        self._location = location
-        self._name = location.bucket
+        self._location, self._name = location, location.bucket
         config = Config(
             retries={"total_max_attempts": 1},
             read_timeout=base.TIMEOUT_SECONDS,
@@ -35,7 +34,11 @@ class S3Bucket:
             ignore_configured_endpoint_urls=True,
         )
         try:
-            session = boto3.Session(keys.access, keys.secret, keys.token) if keys else boto3.Session()
+            session = (
+                boto3.Session(credentials.access, credentials.secret, credentials.token)
+                if credentials
+                else boto3.Session()
+            )
             self._client = session.client(
                 "s3",
                 endpoint_url=location.endpoint,

@@ -1,4 +1,4 @@
-"""Finding the storage keys."""
+"""Finding the storage credentials."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _VARIABLES = {
 
 
 @dataclass(frozen=True, repr=False)
-class Keys:
+class Credentials:
     access: str
     secret: str
     token: str | None = None
@@ -32,8 +32,8 @@ def credentials_used(entries: Iterable[Publish], cache: SharedCache | None) -> d
     return {account: names for account in accounts if (names := variable_names(*account))}
 
 
-def find_keys(location: Location, credentials: str | None, environ: Mapping[str, str]) -> Keys | None:
-    """None where the caller has none to pass: a folder needs none, and boto3 renews those it finds itself."""
+def find_credentials(location: Location, credentials: str | None, environ: Mapping[str, str]) -> Credentials | None:
+    """Returns the credentials, or None where there are none to pass: for a folder, or where boto3 has its own."""
     if location.scheme == "file":
         return None
     names = variable_names(location.scheme, credentials)
@@ -41,19 +41,19 @@ def find_keys(location: Location, credentials: str | None, environ: Mapping[str,
     values = [environ.get(name, "").strip() for name in names]
     for name, value in zip(names, values, strict=True):
         if not (value.isascii() and value.isprintable()):
-            raise ConfigError(f"{name} holds a character that no key has.", "Set it again.")
+            raise ConfigError(f"{name} holds a character that no credential has.", "Set it again.")
     missing = [name for name, value in zip(names[:2], values, strict=False) if not value]
     if not missing:
-        return Keys(values[0], values[1], values[2] or None)
-    if location.scheme == "s3" and not credentials and len(missing) == 2 and _boto3_finds_keys():
+        return Credentials(values[0], values[1], values[2] or None)
+    if location.scheme == "s3" and not credentials and len(missing) == 2 and _boto3_finds_credentials():
         return None
     raise ConfigError(
-        f"The keys for {location} are missing: set {' and '.join(missing)}.",
+        f"The credentials for {location} are missing: set {' and '.join(missing)}.",
         "Give them to the job that publishes, and to no other.",
     )
 
 
-def _boto3_finds_keys() -> bool:
+def _boto3_finds_credentials() -> bool:
     """Profiles and roles. This chain reads the process's own environment, and may ask the cloud host."""
     import boto3
     from botocore.exceptions import BotoCoreError, ClientError
@@ -62,5 +62,5 @@ def _boto3_finds_keys() -> bool:
         return boto3.Session().get_credentials() is not None
     except (BotoCoreError, ClientError) as error:
         raise ConfigError(
-            f"boto3 could not load its keys ({type(error).__name__}).", "Check AWS_PROFILE and the AWS files."
+            f"boto3 could not load its credentials ({type(error).__name__}).", "Check AWS_PROFILE and the AWS files."
         ) from None
