@@ -1,6 +1,7 @@
 """Comparing the inputs of a wheel with those of the published wheel of the same name."""
 
 import tempfile
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from wheelgrid.base.errors import CellError
 from wheelgrid.model.inputs import FILES, INCIDENTAL, VERSION, declared_inputs, differing, digests, source_inputs
 from wheelgrid.model.records import CellRecord, Lock, Source
 from wheelgrid.source.copy import copy_source
+from wheelgrid.source.git import Git
 from wheelgrid.source.inputs import digest_of_inputs
 from wheelgrid.steps.publish.sidecars import Sidecars
 from wheelgrid.storage.sidecars import RecordHead
@@ -15,7 +17,7 @@ from wheelgrid.storage.sidecars import RecordHead
 
 class InputsComparison:
     def __init__(self, checkout: Path, lock: bytes, matrix_file: str) -> None:
-        self._lock = lock
+        self._git, self._lock = Git(checkout), lock
         # Cells share their source, which goes in as JSON to be hashable.
         self._files = cache(partial(_digest_in_git, checkout, matrix_file=matrix_file))
 
@@ -35,12 +37,11 @@ class InputsComparison:
         # The published wheel may be from before package.inputs was set or edited, so git decides.
         whole = {FILES, *source_inputs(mine.source)} | (set() if FILES in old else {VERSION})
         names = [name for name in names if name not in whole]
-        try:
-            if len({self._files(source.model_dump_json(), globs) for source in (theirs.source, mine.source)}) == 1:
-                return names
-        except CellError:
-            return [f"{FILES} (this clone cannot show them at {theirs.source.commit[:12]}; fetch its history)", *names]
-        return [FILES, *names]
+        if self._git.commit_of(theirs.source.commit):
+            with suppress(CellError):
+                before, now = (self._files(source.model_dump_json(), globs) for source in (theirs.source, mine.source))
+                return names if before == now else [FILES, *names]
+        return [f"{FILES} (this clone cannot show them at {theirs.source.commit[:12]}; fetch its history)", *names]
 
 
 def _recorded_inputs(record: CellRecord, lock: bytes, origin: str) -> dict[str, str]:
