@@ -21,12 +21,14 @@ from wheelgrid.steps.audit.wheel import Expectation, audit_wheel
 
 
 def measure(wheel: Path, expectation: Expectation, cache: Path | None) -> str:
-    start = time.perf_counter()
+    start = time.process_time()
     result = audit_wheel(wheel, expectation, cache)
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     warnings = dict(Counter(finding.code for finding in result.findings if finding.severity == "warning"))
-    figures = f"{wheel.stat().st_size / 1e6:.1f} MB, {seconds:.3f} s, peak {peak / 1e6:.0f} MB, warnings: {warnings}"
+    figures = (
+        f"{wheel.stat().st_size / 1e6:.1f} MB, {seconds:.2f} s of CPU, peak {peak / 1e6:.0f} MB, warnings: {warnings}"
+    )
     return "\n".join([figures, *(f"  error {error.code}: {error.message}" for error in result.errors)])
 
 

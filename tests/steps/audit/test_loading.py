@@ -159,3 +159,25 @@ def test_cpu_paddle_is_named_as_the_reason(audit, compiler, tmp_path):
     message = only(audit({"op.so": library}, {"requires": ["paddlepaddle"]}, framework=paddle), "undefined-symbol")
     assert "GetExternalErrorMsg<cudaError>" in message
     assert "a CUDA cell needs the GPU build" in message
+
+
+def test_a_run_counts_on_a_library_that_the_code_loads_by_name(audit, compiler, plain):
+    files = {"demo/libops.so": compiler.cxx("", compiler.cxx(PLAIN, name="libnuma.so.1")), "demo/libother.so": plain}
+    assert codes(audit(files, resolved=True)) == ["symbols-unchecked"]
+    loader = {"demo/__init__.py": b"torch.ops.load_library(find('libops.so'))"}
+    assert "links libnuma.so.1" in only(audit(files | loader, resolved=True), "library-missing")
+
+
+def test_a_library_that_is_linked_by_a_path_from_origin(audit, compiler, loads):
+    helper = compiler.cxx(PLAIN, "-Wl,-soname,$ORIGIN/lib/libhelper.so")
+    module = {MODULE: compiler.cxx(USES_ANSWER, helper)}
+    assert (audit(module | {"demo/lib/libhelper.so": helper}, resolved=True).findings, loads()) == ((), True)
+    assert (codes(audit(module | {"demo/libhelper.so": helper})), loads()) == (["library-unreachable"], False)
+    assert (codes(audit(module)), loads()) == (["library-missing"], False)
+
+
+def test_a_musl_tag_must_be_true(audit, compiler):
+    musl = {"tag": f"cp312-cp312-musllinux_1_2_{MACHINE}"}
+    assert "glibc is linked" in only(audit({MODULE: compiler.cxx(INIT)}, musl), "platform-tag")
+    libc = compiler.cxx(PLAIN, f"-Wl,-soname,libc.musl-{MACHINE}.so.1")
+    assert audit({MODULE: compiler.cxx(INIT, libc, "-nostdlib")}, musl).findings == ()

@@ -4,7 +4,7 @@ import pytest
 from steps.audit.helpers import codes, only, pack
 
 CHECKOUT = (
-    *("lib/src/pkg/__init__.py", "lib/src/pkg/ops.py", "lib/src/pkg/layouts/__init__.py", "lib/src/pkg/layouts/a.py"),
+    *("lib/src/pkg/__init__.py", "lib/src/pkg/ops.py", "lib/src/pkg/layouts/a.py"),
     *("lib/src/pkg/table.json", "lib/src/pkg/kernels/add.cu", "second/__init__.py", "cuda/notes.py"),
 )
 HERE = "import os, pathlib\nHERE = pathlib.Path(__file__).parent\n"
@@ -79,6 +79,12 @@ def test_a_second_package_of_the_checkout_must_be_shipped_or_required(run, tmp_p
     assert run(source, wheel={"requires": ["second; extra == 'more'"]}) == ""
 
 
+def test_a_name_that_getattr_may_supply_only_warns(run):
+    lazy = {"pkg/__init__.py": "def __getattr__(name): ..."}
+    assert run("from . import layouts", lazy) == "warning module-missing pkg.layouts"
+    assert run("from .layouts import a", lazy) == "error module-missing pkg.layouts"
+
+
 def test_a_package_from_a_folder_of_another_name(run):
     checkout = ("python/__init__.py", "python/ops.py", "python/layouts/a.py", "other/__init__.py")
     assert run("import pkg.layouts.a", checkout=checkout) == "error module-missing pkg.layouts"
@@ -99,6 +105,7 @@ def test_an_undeclared_import_in_a_submodule_warns(run):
         ("x = pathlib.Path(__file__).parent / 'kernels'", "warning data-missing pkg/kernels"),
         ("open(pathlib.Path(__file__).parent / 'generated.bin')", "warning data-missing pkg/generated.bin"),
         ("try:\n open(HERE / 'table.json')\nexcept OSError:\n pass", ""),
+        ("def jit():\n cpp_extension.load([HERE / 'kernels/add.cu'])", "warning data-missing pkg/kernels/add.cu"),
         ("open('output.json', 'w')", ""),
     ],
 )
@@ -160,3 +167,14 @@ def test_the_wheel_must_not_overwrite_the_framework(run, tmp_path):
     against = {"framework": framework, "wheel": {"requires": ["frame"]}}
     assert run("", {"frame/__init__.py": ""}, **against) == "error file-conflict frame/__init__.py"
     assert run("", {"frame/plugin.py": "", "space/__init__.py": ""}, **against) == ""
+
+
+def test_what_only_a_user_would_import(run, audit):
+    checkout = (*CHECKOUT, "lib/src/pkg/layouts/__init__.py", "lib/src/pkg/tests/__init__.py")
+    assert run("", checkout=checkout) == "warning module-missing pkg.layouts"
+    assert run("import pkg.layouts", checkout=checkout) == "error module-missing pkg.layouts"
+    assert "holds no module" in only(audit({"editable.pth": b"/builder/src"}, resolved=True), "module-missing")
+
+
+def test_a_module_cannot_be_a_symbolic_links_text(audit):
+    assert codes(audit({"pkg/core.abi3.so": b"../build/core.so"})) == ["library-malformed"]

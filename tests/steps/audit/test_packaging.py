@@ -59,6 +59,9 @@ def test_a_module_for_many_pythons_keeps_to_the_stable_abi(audit, compiler, tag)
     assert audit(calling("PyDict_New"), wheel).findings == ()
     assert "uses PyCode_NewEmpty" in only(audit(calling("PyCode_NewEmpty"), wheel), "stable-abi")
     assert audit(calling("PyCode_NewEmpty")).findings == ()
+    since_3_11 = calling("PyType_GetName")
+    assert codes(audit(since_3_11, wheel)) == ["stable-abi"] * ("310" in tag)
+    assert audit(since_3_11, wheel | {"headers": "Requires-Python: >=3.11\n"}).findings == ()
 
 
 def test_a_manylinux_tag_must_be_true_of_glibc(audit, compiler):

@@ -2,7 +2,7 @@
 
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 _SAMPLED_FILES = 50
 
@@ -54,6 +54,12 @@ class Checkout:
             if f"{path}.py" in self._files:
                 return f"{path}.py"
         return None
+
+    def subpackages(self) -> Iterator[tuple[str, str]]:
+        """Yields each package inside one of the wheel's: where it would be installed, and its folder."""
+        folders = sorted(folder for folder in self._code_folders if f"{folder}/__init__.py" in self._files)
+        for top, origin in self._origins.items():
+            yield from ((top + f.removeprefix(origin), f) for f in folders if f.startswith(f"{origin}/"))
 
     def _places(self, installed: str) -> list[str]:
         top, slash, rest = installed.partition("/")

@@ -66,8 +66,9 @@ def library_stem(name: str) -> str:
 
 def is_system(name: str) -> bool:
     """Returns whether a plain system with the NVIDIA driver has a library of this very name."""
-    driver = re.fullmatch(r"(lib(?:cuda|nvidia-[a-z-]+|nvcuvid|nvoptix))\.so(\.[0-9])?", name)
-    return name in SYSTEM or driver is not None
+    driver = re.fullmatch(r"lib(cuda|nvidia-[a-z-]+|nvcuvid|nvoptix)\.so(\.[0-9])?", name)
+    other_platform = name.startswith(("libc.musl-", "ld-musl-", "ld-linux", "ld64.so"))
+    return name in SYSTEM or driver is not None or other_platform
 
 
 def has_interface(name: str) -> bool:

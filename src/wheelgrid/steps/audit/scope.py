@@ -49,6 +49,7 @@ class Scope:
 
     def has_library(self, library: str) -> bool:
         """Returns whether the wheel, the framework or a dependency brings it."""
+        library = library.rpartition("/")[2]
         return library in self.members or self.provider_of(library) is not None
 
     def links(self, member: str) -> set[str]:
@@ -57,7 +58,7 @@ class Scope:
         seen: set[str] = set()
         waiting = list(self.wheel.libraries[member].needed)
         while waiting:
-            if (name := waiting.pop()) not in seen:
+            if (name := waiting.pop().rpartition("/")[2]) not in seen:
                 seen.add(name)
                 own = self.wheel.libraries.get(self.members.get(name, ""))
                 waiting.extend(own.needed if own else theirs.get(name, ()))

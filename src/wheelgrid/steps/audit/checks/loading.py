@@ -23,22 +23,30 @@ def check_loading(scope: Scope) -> Iterator[Finding]:
     places = {installed_path(member): member for member in wheel.libraries}
     loads = {root: _load(wheel, places, root) for root in roots}
     imported = {member for module in wheel.extension_modules for member in loads[module][0]}
+    named = {word for script in wheel.scripts.values() for word in script.library_words}
+    # A run also counts on a library that is the wheel's only one, or that its code loads by name.
+    by_hand = [root for root in roots if scope.resolved and (len(roots) == 1 or _is_named(root, named))]
+    used = imported | {member for root in by_hand for member in loads[root][0]}
     for member in wheel.libraries:
         # Any other library may be a plugin that is tried, and left where its needs are not met.
-        yield from _check_outside(scope, member, imported=member in imported, essential=len(roots) == 1)
+        yield from _check_outside(scope, member, used=member in used, alone=len(roots) == 1)
     # The loader takes a library that is already in the process, whoever brought it.
     found = imported | {member for loaded, _ in loads.values() for member in loaded[1:]}
-    named = {word for script in wheel.scripts.values() for word in script.library_words}
     for root, (_, lost) in loads.items():
         for member, name in lost:
-            stem, target = library_stem(name), scope.members.get(name)
-            if not target or target in found or target in wheel.malformed or named & {stem, stem.removeprefix("lib")}:
+            target = scope.members.get(posixpath.basename(name) if _ORIGIN.match(name) else name)
+            if not target or target in found or target in wheel.malformed or _is_named(name, named):
                 continue
             # A wheel with no Python code leaves the loading to someone else.
             if (imported or wheel.scripts) and not is_system(name) and not scope.provider_of(name):
                 found.add(target)
                 certain = root in wheel.extension_modules and not wheel.loads_libraries
                 yield finding("library-unreachable", _why_unreachable(member, name, target), member, certain=certain)
+
+
+def _is_named(library: str, words: set[str]) -> bool:
+    stem = library_stem(library).partition(".")[0]
+    return not words.isdisjoint([stem, stem.removeprefix("lib")])
 
 
 def _load(wheel: Contents, places: dict[str, str], root: str) -> tuple[list[str], list[tuple[str, str]]]:
@@ -66,7 +74,7 @@ def _load(wheel: Contents, places: dict[str, str], root: str) -> tuple[list[str]
 
 
 def _why_unreachable(member: str, name: str, target: str) -> str:
-    if posixpath.basename(target) != name:
+    if posixpath.basename(target) != posixpath.basename(name):
         return f"{member} links {name}, but the wheel has it as {target}. The loader goes by the file's name."
     folder = posixpath.relpath(
         posixpath.dirname("/" + installed_path(target)), posixpath.dirname("/" + installed_path(member))
@@ -75,11 +83,11 @@ def _why_unreachable(member: str, name: str, target: str) -> str:
     return f"{member} links {target}, but has no search path that leads there. Link it with -Wl,-rpath,'{rpath}'."
 
 
-def _check_outside(scope: Scope, member: str, *, imported: bool, essential: bool) -> Iterator[Finding]:
-    needed = [name for name in scope.wheel.libraries[member].needed if not _ORIGIN.match(name)]
+def _check_outside(scope: Scope, member: str, *, used: bool, alone: bool) -> Iterator[Finding]:
+    needed = [posixpath.basename(n) if _ORIGIN.match(n) else n for n in scope.wheel.libraries[member].needed]
     if by_path := [name for name in needed if "/" in name]:
         message = f"{member} links {listing(by_path)} by its path on the builder. Give that library a soname."
-        yield finding("library-missing", message, member, certain=imported or essential)
+        yield finding("library-missing", message, member, certain=used or alone)
     absent = [n for n in needed if "/" not in n and not is_system(n) and n not in DESKTOP and not scope.has_library(n)]
     toolkit = [name for name in absent if TOOLKIT.match(name)]
     # Whoever can import the framework has what the framework links.
@@ -96,13 +104,13 @@ def _check_outside(scope: Scope, member: str, *, imported: bool, essential: bool
             member,
         )
     manylinux = any(tag.platform.startswith("manylinux") for tag in scope.wheel.tags)
-    if others and manylinux and (imported or essential or scope.resolved):
+    if others and manylinux and (used or alone or scope.resolved):
         message = f"{member} links {listing(others)}, which a manylinux tag does not allow from the system."
         yield finding("manylinux", f"{message} Put a copy in the wheel, or require a wheel that has one.", member)
     elif others and all(map(USUAL.fullmatch, others)):
         message = f"{member} links {listing(others)}, which most systems have, but a slim container does not."
         yield finding("library-missing", message, member, certain=False)
     # A name with no version is no system library's: only a development package has those.
-    elif lacking := [n for n in others if imported or (n.endswith(".so") and (scope.framework or scope.resolved))]:
+    elif lacking := [n for n in others if used or (n.endswith(".so") and (scope.framework or scope.resolved))]:
         message = f"{member} links {listing(lacking)}, which is not in {scope.description}, nor on a plain system."
         yield finding("library-missing", message, member)

@@ -30,7 +30,9 @@ def check_modules(scope: Scope, expectation: Expectation) -> Iterator[Finding]:
     """Yields a finding for each module or file that the code names and a user would lack."""
     package = _Package(scope, expectation)
     yield from _check_loadable(package, expectation.python)
-    yield from _check_imports(package)
+    imports = list(_check_imports(package))
+    yield from imports
+    yield from _check_left_out(package, {finding.member for finding in imports})
     yield from _check_entry_points(package)
     yield from _check_data_files(package)
 
@@ -172,7 +174,12 @@ def _judge(package: _Package, member: str, statement: Import, module: str) -> tu
         return None  # An extra brings it.
     if found := package.checkout.find_module(module) or (not own and package.checkout.find_module(statement.module)):
         why = f"it is not in the wheel. The checkout has {found}: add it to the packages that are built"
-        unsure = (module != statement.module and package.may_invent(module)) if own else rewired
+        # `from package import name` may mean a name that __getattr__ or `import *` supplies.
+        only_a_name = module not in _with_parents(statement.module)
+        open_ended = (
+            statement.module in package.modules and package.script(package.modules[statement.module]).names is None
+        )
+        unsure = (only_a_name and open_ended) if own else rewired
         return (
             "module-missing",
             why + ("." if own else ", or require it."),
@@ -185,6 +192,18 @@ def _judge(package: _Package, member: str, statement: Import, module: str) -> tu
     if not own and statement.need is Need.ON_IMPORT and not rewired:
         return "undeclared-import", "nothing that the wheel requires brings it. Add it to the dependencies.", False
     return None
+
+
+def _check_left_out(package: _Package, reported: set[str | None]) -> Iterator[Finding]:
+    """What only a user would import."""
+    if package.scope.resolved and not package.modules and not package.wheel.libraries:
+        yield finding("module-missing", "The wheel holds no module and no library. Check which packages are built.")
+    for path, found in package.checkout.subpackages():
+        module = path.replace("/", ".")
+        parent = module.rpartition(".")[0]
+        if package.has(parent) and not package.has(module) and module not in reported and not _ASIDE.search(f"{path}/"):
+            message = f"The checkout has the package {found}/, but the wheel has no {module}."
+            yield finding("module-missing", message, module, certain=False)
 
 
 def _check_entry_points(package: _Package) -> Iterator[Finding]:

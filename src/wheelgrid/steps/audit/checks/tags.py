@@ -45,6 +45,9 @@ def _check_platform(wheel: Contents, arch: str | None) -> Iterator[Finding]:
     elif not tagged or (arch and tagged != [arch]):
         wanted = f"Linux on {arch}" if arch else "Linux"
         yield finding("platform-tag", f"The wheel is tagged {listing(platforms)}, which is not {wanted}.")
+    glibc = [member for member, library in wheel.libraries.items() if "libc.so.6" in library.needed]
+    if glibc and all(platform.startswith("musllinux") for platform in platforms):
+        yield finding("platform-tag", f"The wheel is tagged for musl, but glibc is linked by {listing(glibc)}.")
     machines = [arch] if arch else tagged
     for member, library in wheel.libraries.items():
         if machines and library.machine not in machines:
@@ -103,10 +106,17 @@ def _check_installs_on(wheel: Contents, python: str) -> Iterator[Finding]:
     }
     if not accepted & wheel.tags:
         yield finding("python-tag", f"The wheel is tagged {_claim(wheel)}, which Python {python} cannot install.")
+    if not _metadata_allows(wheel, version[1]):
+        yield finding(
+            "python-tag", f"The wheel requires Python {wheel.requires_python}, so pip refuses it on {python}."
+        )
+
+
+def _metadata_allows(wheel: Contents, minor: int) -> bool:
     with suppress(InvalidSpecifier):
         allowed = SpecifierSet(wheel.requires_python[:1000])
-        if not any(f"{python.rstrip('t')}.{patch}" in allowed for patch in range(40)):
-            yield finding("python-tag", f"The wheel requires Python {allowed}, so pip refuses it on {python}.")
+        return any(f"3.{minor}.{patch}" in allowed for patch in range(40))
+    return True
 
 
 def _claim(wheel: Contents) -> str:
@@ -128,19 +138,24 @@ def _check_stable_abi(wheel: Contents) -> Iterator[Finding]:
     for member in wheel.extension_modules:
         if not (match := _MODULE.fullmatch(member)) or match[2]:
             continue
-        if unstable := sorted(set(filter(is_python_symbol, wheel.libraries[member].imports)) - _stable_symbols()):
+        if unstable := sorted(set(filter(is_python_symbol, wheel.libraries[member].imports)) - _stable_symbols(wheel)):
             yield finding(
                 "stable-abi",
-                f"{member} uses {listing(unstable)} from outside Python's stable ABI, "
+                f"{member} uses {listing(unstable)} from outside the stable ABI of the oldest Python it allows, "
                 f"but the wheel is tagged {_claim(wheel)}.",
                 member,
             )
 
 
-def _stable_symbols() -> set[str]:
+def _stable_symbols(wheel: Contents) -> set[str]:
+    """Those of the oldest Python that may install the wheel, or all where its tag names none."""
     import abi3info  # type: ignore[import-untyped]
 
-    return {symbol.name for symbol in (*abi3info.FUNCTIONS, *abi3info.DATAS)}
+    tagged = [int(match[1]) for tag in wheel.tags if (match := re.fullmatch(r"cp3([0-9]{1,2})", tag.interpreter))]
+    oldest = next((minor for minor in range(min(tagged, default=99), 99) if _metadata_allows(wheel, minor)), 99)
+    return {
+        symbol.name for symbol, entry in (abi3info.FUNCTIONS | abi3info.DATAS).items() if entry.added.minor <= oldest
+    }
 
 
 def _check_modules(wheel: Contents, python: str | None) -> Iterator[Finding]:

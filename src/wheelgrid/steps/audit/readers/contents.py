@@ -3,6 +3,7 @@
 import base64
 import csv
 import hashlib
+import re
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -196,16 +197,16 @@ def _read_member(
                 found = _Found(problem=str(error))
     elif member.filename.endswith(".py") and member.file_size <= MAX_SCRIPT_BYTES:
         found = _Found(script=read_script(b"".join([first, *content]), installed_path(member.filename), python))
-    elif member.filename.endswith(".so") and not _stands_for_a_link(first):
+    elif member.filename.endswith(".so") and not _stands_for_a_link(member.filename, first):
         found = _Found(problem="it is not an ELF file")
     for _ in content:
         pass
     return f"{digest.name}={base64.urlsafe_b64encode(digest.digest()).decode().rstrip('=')}", found
 
 
-def _stands_for_a_link(start: bytes) -> bool:
+def _stands_for_a_link(name: str, start: bytes) -> bool:
     """Wheels cannot hold symbolic links, so some hold a linker script or the target's name."""
-    return b".so" in start and b"\0" not in start
+    return b".so" in start and b"\0" not in start and not re.search(r"\.(abi3|cpython-[^./]+)\.so$", name)
 
 
 def _read_binary(file: Window) -> _Found:

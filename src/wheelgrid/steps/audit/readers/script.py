@@ -14,6 +14,9 @@ _LOADS_LIBRARIES = re.compile(rb"CDLL|[lL]oad_?[lL]ib|dlopen|LD_LIBRARY_PATH|loa
 _REWIRES_IMPORTS = re.compile(rb"sys\.(?:modules|path|meta_path)|__path__|\.modules\[")
 _BINDS_ANY_NAME = re.compile(rb"globals\(\)|locals\(\)|vars\(\)|setattr\(|exec\(|__getattr__|__dict__|\bglobal ")
 _FINDS_OWN_FOLDER = re.compile(rb"__file__|resources|get_data\(")
+_READS = re.compile(rb"open\(|read|load|get_data")
+# Compiling at run time is usually the fallback for a checkout that was never built.
+_MAY_DO_WITHOUT = re.compile(rb"exists|is_?file|cpp_extension")
 _FILE_NAME = re.compile(r"[\w./-]{1,200}")
 _WITH_SUFFIX = re.compile(r"\w\.(?!libs$)[A-Za-z]\w*$")
 _FORGIVES = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException", "OSError", "FileNotFoundError"}
@@ -100,9 +103,7 @@ def read_script(source: bytes, path: str, python: str | None) -> Script:
         loads_libraries=loads,
         library_words=frozenset(re.findall(r"[\w+-]+", source.decode("latin-1")) if loads else ()),
         rewires_imports=bool(_REWIRES_IMPORTS.search(source)),
-        reads_blindly=bool(
-            re.search(rb"open\(|read|load|get_data", source) and not re.search(rb"exists|is_?file", source)
-        ),
+        reads_blindly=bool(finds_folder and _READS.search(source) and not _MAY_DO_WITHOUT.search(source)),
     )
 
 
