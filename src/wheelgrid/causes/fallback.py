@@ -54,7 +54,7 @@ def read(line: str, log: Log) -> Clue | None:
 
 
 def conclude(clue: Clue | None, log: Log, exit_code: int) -> Cause:
-    """Explain a log that has been read to its end without finding a sure error."""
+    """Returns the cause for a log that has been read to its end without finding a sure error."""
     last = _last_meaningful_line(log)
     if clue is None:
         status = _describe(exit_code)

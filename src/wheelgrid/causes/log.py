@@ -34,7 +34,7 @@ class Log:
         self._roots = re.compile(rf"(?<![\w./])(?:{'|'.join(map(re.escape, prefixes))})") if prefixes else None
 
     def lines_with(self, keywords: Sequence[str]) -> Iterator[str]:
-        """Move through the log, stopping at each line that holds one of the lower-case `keywords`."""
+        """Moves through the log, and yields each line that holds one of the lower-case `keywords`."""
         while (line := self._advance()) is not None:
             lower = line.lower().replace("werror", "")  # Every command line of some builds has the flag.
             for keyword in keywords:
@@ -43,7 +43,7 @@ class Log:
                     break
 
     def ahead(self) -> Iterator[str]:
-        """The next lines, with their indentation. The cursor stays."""
+        """Yields the next lines, with their indentation. The cursor stays."""
         for index in range(_LINES_AHEAD):
             if index == len(self._ahead):
                 if (line := next(self._unread, None)) is None:
@@ -52,7 +52,7 @@ class Log:
             yield self._clean(self._ahead[index])
 
     def behind(self) -> Iterator[str]:
-        """The current line, then the earlier ones, with their indentation."""
+        """Yields the current line, then the earlier ones, with their indentation."""
         return map(self._clean, reversed(self._passed))
 
     def skip(self, count: int) -> None:
@@ -79,7 +79,7 @@ def indentation(line: str) -> int:
 
 
 def presentable(text: str) -> str:
-    """At most two short lines, without the names and numbers that change from run to run."""
+    """Returns at most two short lines, without the names and numbers that change from run to run."""
     lines = []
     for line in text.translate(_GCC_QUOTES).split("\n")[:2]:
         for pattern, replacement in _RUN_SPECIFIC:

@@ -73,6 +73,9 @@ class Finding(Value):
     message: str
     member: str | None = None
 
+    def __str__(self) -> str:
+        return f"{self.severity} {self.code}: {self.message}\n{self.how_to_waive}".strip()
+
     @property
     def how_to_waive(self) -> str:
         """A sentence that gives the waiver, for a finding that a sound wheel can have; else empty."""

@@ -16,7 +16,6 @@ from wheelgrid.machine.host import Machine
 from wheelgrid.machine.progress import Emit, Notice, StepStarted
 from wheelgrid.machine.retries import with_retries
 from wheelgrid.machine.steplog import StepLog
-from wheelgrid.model.findings import Finding
 from wheelgrid.model.frameworks import framework_named
 from wheelgrid.model.records import BuiltWheel, Cell, CellRecord, Pin, Plan, Span, Step, TestCounts
 from wheelgrid.model.runfolder import PATCH, RunFolder
@@ -55,13 +54,13 @@ def start_record(folder: RunFolder, plan: Plan, cell: Cell, **fields: object) ->
 
 
 def verdict_on(error: CellError | InfrastructureError, machine: Machine) -> dict[str, str]:
-    """The status and cause of a cell that this error has stopped."""
+    """Returns the status and cause of a cell that this error has stopped."""
     cause = "\n".join(machine.redact(str(error)).splitlines()[:2])
     return {"status": "failed" if isinstance(error, CellError) else "error", "cause": cause}
 
 
 def build_cell(run: Run, cell: Cell, jobs: int, given: Path | None = None) -> CellRecord:
-    """Build and audit. A `given` wheel, built elsewhere, takes the place of the build."""
+    """Builds and audits the cell, and returns its record. A `given` wheel takes the place of the build."""
     locked = run.lock.cells[cell.id]
     image = locked.build.image if locked.build and run.runtime.isolated else None
     record = start_record(run.folder, run.plan, cell, runtime=run.runtime.name, image=image)
@@ -78,12 +77,13 @@ def build_cell(run: Run, cell: Cell, jobs: int, given: Path | None = None) -> Ce
 
 
 def test_cell(run: Run, cell: Cell, record: CellRecord) -> CellRecord:
+    """Runs the suites on the wheel of `record`, and returns the new record."""
     framework = _pin(run, record)
     return _do_step(run, before_tests(record), "test", lambda now, log: test_wheel(run, cell, now, framework, log))
 
 
 def before_tests(record: CellRecord) -> CellRecord:
-    """Without what an earlier test step left in it."""
+    """Returns the record without what an earlier test step left in it."""
     timeline = tuple(span for span in record.timeline if span.step != "test")
     return record.changed(
         status="pending", cause=None, reason=None, tests=TestCounts(), suites={}, suites_not_run=(), timeline=timeline
@@ -99,7 +99,7 @@ def _do_step(run: Run, record: CellRecord, step: Step, work: StepWork) -> CellRe
     run.folder.write_record(record)
     log = StepLog(run.folder.cell_folder(record.id) / f"{step}.log", machine.redact)
     try:
-        # A build that ran out of memory has had its own second try, with fewer jobs.
+        # A build that ran out of memory has had its own retry, with fewer jobs.
         record = with_retries(machine, record.id, log, partial(work, record, log), final=(OutOfMemoryError,))
     except (CellError, InfrastructureError) as error:
         machine.check_stop()
@@ -137,7 +137,7 @@ def _fetch_framework(run: Run, record: CellRecord, log: StepLog) -> CellRecord:
 
 def _build(run: Run, cell: Cell, jobs: int, record: CellRecord, log: StepLog) -> CellRecord:
     for misfit in apply_waivers(check_framework(record.framework, cell.cuda), cell.settings.audit.waive):
-        log.say(_describe(misfit))
+        log.say(str(misfit))
         if misfit.severity != "waived":
             _warn_once(run.machine.emit, run.folder.plan_file, f"{misfit.message} {misfit.how_to_waive}")
     try:
@@ -145,7 +145,7 @@ def _build(run: Run, cell: Cell, jobs: int, record: CellRecord, log: StepLog) ->
     except OutOfMemoryError:
         if jobs == 1:
             raise
-        log.say(notice := f"Out of memory with {jobs} jobs; trying again with {jobs // 2}.")
+        log.say(notice := f"Out of memory with {jobs} jobs; retrying with {jobs // 2}.")
         run.machine.emit(Notice(notice, cell.id))
         wheel = build_wheel(run, cell, _pin(run, record), jobs // 2, log)
     return record.changed(wheel=wheel, image=wheel.image)
@@ -155,10 +155,6 @@ def _build(run: Run, cell: Cell, jobs: int, record: CellRecord, log: StepLog) ->
 def _warn_once(emit: Emit, plan_file: Path, text: str) -> None:
     """The cache keeps a run's later cells from repeating it."""
     emit(Notice(text, warning=True))
-
-
-def _describe(finding: Finding) -> str:
-    return f"{finding.severity} {finding.code}: {finding.message}\n{finding.how_to_waive}".strip()
 
 
 def _adopt(run: Run, given: Path, record: CellRecord, log: StepLog) -> CellRecord:
@@ -195,7 +191,7 @@ def _audit(run: Run, cell: Cell, record: CellRecord, log: StepLog) -> CellRecord
     for member, targets in audit.gpu_code.items():
         log.say(f"{member}: {', '.join(targets)}")
     for finding in audit.findings:
-        log.say(_describe(finding))
+        log.say(str(finding))
     record = record.changed(audit=audit, dependencies=dependencies)
     if not audit.errors:
         return record.changed(status="untested")

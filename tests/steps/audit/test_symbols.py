@@ -175,5 +175,11 @@ def test_the_symbol_table_finds_exactly_its_names():
     assert "a" not in exports.Exports({}, b"")
 
 
+def test_a_crafted_name_cannot_crash_or_exhaust_the_audit():
+    doubling = "_Z1f1aIiiE" + "".join(f"S_IS{digit}_S{digit}_E" for digit in "0123456789ABCDEFGHIJKLMNOPQRSTUVWX")
+    for name in (doubling, f"_Z1f{'P' * 500_000}i"):
+        assert demangle([name]) == {name: name}
+
+
 def test_names_that_do_not_demangle_are_kept():
     assert demangle(["_Z3runv", "_Zbroken", "i"]) == {"_Z3runv": "run()", "_Zbroken": "_Zbroken", "i": "i"}

@@ -83,9 +83,10 @@ def interface_has(name: str, symbol: str) -> bool:
 
 
 def is_python_symbol(symbol: str) -> bool:
+    """Returns whether the interpreter defines it."""
     return symbol.startswith(("Py", "_Py"))
 
 
 def framework_family(distribution: str) -> str:
-    """One name for the CPU and GPU distributions of a framework."""
+    """Returns one name for the CPU and GPU distributions of a framework."""
     return distribution.removesuffix("-gpu")

@@ -13,6 +13,7 @@ from wheelgrid.steps.audit.readers.contents import Contents
 
 
 def check_gpu(wheel: Contents, expectation: Expectation) -> Iterator[Finding]:
+    """Yields a finding for missing kernels, missing architectures and another CUDA major."""
     if expectation.cuda:
         yield from _check_cuda_major(wheel, expectation.cuda)
     if expectation.cuda == "cpu":

@@ -24,6 +24,7 @@ _STUB_BYTES = 200
 
 
 def check_libraries(wheel: Contents, framework: Provider | None) -> Iterator[Finding]:
+    """Yields the findings about each library by itself, and about the framework's place in the wheel."""
     for member, problem in wheel.malformed.items():
         yield finding("library-malformed", f"{member} cannot be read: {problem}.", member)
     for member, library in wheel.libraries.items():

@@ -11,6 +11,7 @@ from wheelgrid.steps.audit.readers.contents import HASHES, Contents
 
 
 def check_metadata(wheel: Contents) -> Iterator[Finding]:
+    """Yields a finding for each disagreement, and each stray file."""
     yield from _check_identity(wheel)
     yield from _check_record(wheel)
     for member in wheel.hashes:

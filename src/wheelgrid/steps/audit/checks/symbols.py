@@ -15,8 +15,7 @@ from wheelgrid.steps.audit.scope import Scope
 _MAX_EXPLAINED = 200
 _MAX_OVERLOADS = 50
 _OF_GPU_PADDLE = re.compile(r"GetExternalErrorMsg|(?i:cuda|gpu)")
-_NEW_STRING = "std::__cxx11::basic_string<char, std::char_traits<char>, std::allocator<char> >"
-_OLD_STRING = "std::basic_string<char, std::char_traits<char>, std::allocator<char> >"
+_STRING = re.compile(r"std::(__cxx11::)?basic_string<char, std::char_traits<char>, std::allocator<char> ?>")
 
 
 def check_symbols(scope: Scope, reported: Collection[str | None]) -> Iterator[Finding]:
@@ -161,12 +160,11 @@ def _explain(member: str, symbols: list[str], scope: Scope) -> Iterator[Finding]
 
 
 def _short(name: str) -> str:
-    return name.replace(_NEW_STRING, "std::string").replace(_OLD_STRING, "std::string")[:300]
+    return _STRING.sub("std::string", name)[:300]
 
 
 def _without_abi(name: str) -> str:
-    plain = name.replace(_NEW_STRING, "std::string").replace(_OLD_STRING, "std::string")
-    return re.sub(r"\[abi:cxx11\]|__cxx11::| ", "", plain)
+    return re.sub(r"\[abi:cxx11\]|__cxx11::| ", "", _STRING.sub("std::string", name))
 
 
 def _why_unchecked(member: str, symbols: list[str], outside: list[str], scope: Scope) -> str:

@@ -23,6 +23,7 @@ _MODULE = re.compile(r"(.+?)(?:\.cpython-(3[0-9]+t?)[dm]*-[^./]+|\.abi3)?\.so")
 
 
 def check_tags(wheel: Contents, expectation: Expectation) -> Iterator[Finding]:
+    """Yields a finding for each promise of a tag that is not kept."""
     yield from _check_platform(wheel, expectation.arch)
     yield from _check_manylinux(wheel)
     if expectation.python:

@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 @contextmanager
 def open_wheel(path: Path) -> Iterator[zipfile.ZipFile]:
-    """The archive. Damage met anywhere inside the block becomes a CellError."""
+    """Opens the archive. Damage met anywhere inside the block becomes a CellError."""
     try:
         file = path.open("rb")
     except OSError as error:
@@ -83,7 +83,7 @@ def chunks(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[bytes]
 
 @contextmanager
 def unpacked(content: Iterator[bytes], size: int) -> Iterator[Window]:
-    """The content with random access: in memory if small, else in a nameless temporary file."""
+    """Gives the content random access: in memory if small, else in a nameless temporary file."""
     if size <= MAX_IN_MEMORY_BYTES:
         yield Window.of(b"".join(content))
         return
@@ -94,7 +94,7 @@ def unpacked(content: Iterator[bytes], size: int) -> Iterator[Window]:
 
 
 def map_members(read: Callable[[zipfile.ZipInfo], T], members: Sequence[zipfile.ZipInfo]) -> list[T]:
-    """`read` of each member, in order. Large ones go to threads: inflating and hashing release the GIL."""
+    """Returns `read` of each member, in order. Large ones go to threads: inflating and hashing release the GIL."""
     large = sorted((member for member in members if member.file_size > CHUNK_BYTES), key=lambda m: -m.file_size)
     pool = ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1))
     try:

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from email.message import Message
 from email.parser import HeaderParser
 from functools import cached_property
 from io import StringIO
@@ -17,6 +16,7 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+from packaging.metadata import parse_email
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.tags import Tag
 from packaging.utils import canonicalize_name, parse_wheel_filename
@@ -100,8 +100,8 @@ def read_wheel(path: Path, python: str | None = None) -> Contents:
         names = [member.filename for member in members]
         _check_names(names)
         dist_info = _find_dist_info(names)
-        metadata = _read_headers(archive, f"{dist_info}/METADATA")
-        declared_tags = _read_headers(archive, f"{dist_info}/WHEEL").get_all("Tag", [])
+        metadata = parse_email(_read_text(archive, f"{dist_info}/METADATA"))[0]
+        declared_tags = HeaderParser().parsestr(_read_text(archive, f"{dist_info}/WHEEL")).get_all("Tag", [])
         record = _read_record(archive, f"{dist_info}/RECORD")
         entry_file = f"{dist_info}/entry_points.txt"
         entry_points = _read_text(archive, entry_file) if entry_file in names else ""
@@ -112,11 +112,11 @@ def read_wheel(path: Path, python: str | None = None) -> Contents:
         version=version,
         tags=tags,
         dist_info=dist_info,
-        declared_name=metadata.get("Name", "").strip(),
-        declared_version=metadata.get("Version", "").strip(),
+        declared_name=metadata.get("name", "").strip(),
+        declared_version=metadata.get("version", "").strip(),
         declared_tags=tuple(tag.strip() for tag in declared_tags),
-        requirements=read_requirements(metadata.get_all("Requires-Dist", [])),
-        requires_python=metadata.get("Requires-Python", ""),
+        requirements=read_requirements(metadata.get("requires_dist", [])),
+        requires_python=metadata.get("requires_python", ""),
         entry_points=entry_points,
         recorded_hashes=record,
         hashes={member: digest for member, (digest, _) in zip(names, results, strict=True)},
@@ -151,10 +151,6 @@ def _read_text(archive: zipfile.ZipFile, name: str) -> str:
     if member.file_size > MAX_METADATA_BYTES:
         raise MalformedError(f"{name} is larger than the limit of {MAX_METADATA_BYTES // 1_000_000} MB")
     return b"".join(chunks(archive, member)).decode(errors="replace")
-
-
-def _read_headers(archive: zipfile.ZipFile, name: str) -> Message:
-    return HeaderParser().parsestr(_read_text(archive, name))
 
 
 def _read_record(archive: zipfile.ZipFile, name: str) -> dict[str, str]:

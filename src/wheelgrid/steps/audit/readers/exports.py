@@ -1,6 +1,7 @@
 """The libraries and symbols that the framework, a dependency or this machine offers."""
 
 import json
+import logging
 import re
 import sysconfig
 import zipfile
@@ -17,7 +18,7 @@ from filelock import FileLock
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from wheelgrid.base.errors import ConfigError, InfrastructureError
+from wheelgrid.base.errors import InfrastructureError
 from wheelgrid.base.files import replacing, sha256_of_value
 from wheelgrid.model.wheelfile import read_metadata
 from wheelgrid.steps.audit.known import SYSTEM
@@ -64,7 +65,7 @@ class Exports:
 
 
 def library_names(member: str, library: elf.Library) -> set[str]:
-    """The names by which another library can link this one."""
+    """Returns the names by which another library can link this one."""
     file_name = member.rpartition("/")[2]
     return {file_name, library.soname or file_name}
 
@@ -96,13 +97,12 @@ class Provider:
     def exports(self) -> Exports:
         if self._cache is None:
             return _read_exports(self._path, self._site)
-        try:
-            status = self._path.stat()
-        except OSError as error:
-            raise ConfigError(f"Cannot read {self._path}: {error.strerror}.", "Check the path.") from error
+        status = self._path.stat()
         key = sha256_of_value([_FORMAT, str(self._path.resolve()), status.st_size, status.st_mtime_ns])
         entry = self._cache / f"{key}.exports"
-        if exports := _load(entry):
+        exports = _load(entry)
+        logging.getLogger(__name__).debug("symbols of %s: %s", self._path.name, "cached" if exports else "not cached")
+        if exports:
             return exports
         try:
             self._cache.mkdir(parents=True, exist_ok=True)
@@ -171,7 +171,7 @@ def _library_in(file: Window) -> elf.Library | None:
 
 @cache
 def system_symbols() -> frozenset[str]:
-    """What this machine's C and C++ runtimes define. The names are nearly the same on every CPU."""
+    """Returns what this machine's C and C++ runtimes define. The names are nearly the same on every CPU."""
     multiarch = sysconfig.get_config_var("MULTIARCH") or ""
     folders = [Path(root, sub) for root in ("/lib", "/usr/lib") for sub in (multiarch, "../lib64", "")]
     symbols: set[str] = set()

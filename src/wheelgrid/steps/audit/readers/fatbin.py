@@ -53,7 +53,7 @@ class _Image(NamedTuple):
 
 
 def read_fatbins(section: Window, relocatable: Window | None = None) -> GpuCode:
-    """Of relocatable code (nvcc -rdc), only the PTX counts: the driver links it for a GPU with no SASS."""
+    """Returns the targets in a library. Of relocatable code (nvcc -rdc) only the PTX counts: the driver links it."""
     unlinked = _entries(relocatable) if relocatable else ()
     found: dict[str, _Image] = {}
     opened = 0
@@ -78,7 +78,7 @@ def read_fatbins(section: Window, relocatable: Window | None = None) -> GpuCode:
 
 
 def read_cubin_file(cubin: elf.Elf) -> GpuCode:
-    """A cubin outside any fat binary. Its header gives the architecture's number, without a suffix."""
+    """Returns the target of a cubin outside any fat binary. Its header has the number, but no suffix."""
     number = cubin.flags >> 8 if cubin.abi >= _FIRST_ABI_WITH_NOTES else cubin.flags
     return _summary({f"sm_{number & 0xFF}": _read_cubin(cubin)})
 
