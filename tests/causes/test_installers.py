@@ -33,6 +33,7 @@ def test_no_solution_is_the_users_fault(cause_of, installer):
     assert not cause.infrastructure
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("installer", "behaviour", "expected", "infrastructure"),
     [

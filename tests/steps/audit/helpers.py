@@ -15,6 +15,7 @@ __global__ void add_one(float* values) { values[threadIdx.x] += 1; }
 extern "C" void launch(float* values) { add_one<<<1, 1>>>(values); }
 """
 NO_KERNEL = 'extern "C" int devices() { int count = 0; cudaGetDeviceCount(&count); return count; }'
+SUFFIXED = ("sm_80", "sm_90a", "sm_100f", "compute_100f")
 PLAIN = "int answer() { return 42; }"
 
 

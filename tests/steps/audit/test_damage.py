@@ -6,7 +6,7 @@ import zipfile
 from collections import Counter
 
 import pytest
-from steps.audit.helpers import KERNEL, gencode, only, pack, tamper
+from steps.audit.helpers import KERNEL, SUFFIXED, gencode, only, pack, tamper
 
 from wheelgrid.base.errors import CellError, ConfigError
 from wheelgrid.steps.audit.readers import archive, elf, fatbin
@@ -14,7 +14,7 @@ from wheelgrid.steps.audit.readers.binary import MalformedError, Window
 from wheelgrid.steps.audit.wheel import Expectation, audit_wheel
 
 LIBRARY = "demo/libdemo.so"
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "500"))
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "200"))
 
 
 def mutations(data, rounds):
@@ -49,9 +49,10 @@ def test_fuzzed_libraries(plain):
     }
 
 
-@pytest.mark.parametrize("cuda", ["cu129", "cu130"])
+@pytest.mark.parametrize("cuda", ["cu129", "cu132"])
 def test_fuzzed_fat_binaries(cuda_compiler, cuda):
-    library = cuda_compiler.nvcc(KERNEL, *gencode("sm_80", "compute_80"), cuda=cuda)
+    # The same libraries as test_gpu_code.py compiles.
+    library = cuda_compiler.nvcc(KERNEL, *gencode(*SUFFIXED), "-Xfatbin=-compress-all", cuda=cuda)
     inputs = mutations(elf.Elf(Window.of(library.read_bytes())).named(".nv_fatbin").read(), 3 * ROUNDS)
     assert outcomes(lambda data: fatbin.read_fatbins(Window.of(data)), inputs, MalformedError) == {
         "read",

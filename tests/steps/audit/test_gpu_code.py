@@ -2,11 +2,10 @@ import re
 import subprocess
 
 import pytest
-from steps.audit.helpers import KERNEL, MACHINE, NO_KERNEL, codes, gencode, only
+from steps.audit.helpers import KERNEL, MACHINE, NO_KERNEL, SUFFIXED, codes, gencode, only
 
 from wheelgrid.base.errors import ConfigError
 
-SUFFIXED = ("sm_80", "sm_90a", "sm_100f", "compute_100f")
 LIBRARY = "demo/libkernels.so"
 
 

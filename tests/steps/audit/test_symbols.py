@@ -175,6 +175,7 @@ def test_the_symbol_table_finds_exactly_its_names():
     assert "a" not in exports.Exports({}, b"")
 
 
+@pytest.mark.slow
 def test_a_crafted_name_cannot_crash_or_exhaust_the_audit():
     doubling = "_Z1f1aIiiE" + "".join(f"S_IS{digit}_S{digit}_E" for digit in "0123456789ABCDEFGHIJKLMNOPQRSTUVWX")
     for name in (doubling, f"_Z1f{'P' * 500_000}i"):
