@@ -17,6 +17,7 @@ Traceback (most recent call last):
 ImportError:
 {NUMPY}
 """
+UNRESOLVED = "unable to access 'https://git.invalid/tiles.git/': Could not resolve host: git.invalid"
 CMAKE_DOWNLOAD = """\
 CMake Error at tiles-subbuild/download-tiles-populate.cmake:163 (message):
   Each download failed!
@@ -65,8 +66,14 @@ def test_numpys_abi():
             ),
             "https://files.invalid/t.tgz",
         ),
+        (traceback(f"RuntimeError: Cloning into 'tiles'...\nfatal: {UNRESOLVED}"), "https://git.invalid/tiles.git"),
+        (
+            "CMake Error at CMakeLists.txt:3 (message):\n  Cloning into 'tiles'...\n\n  fatal: "
+            + UNRESOLVED.replace(" resolve", "\n  resolve"),
+            "https://git.invalid/tiles.git",
+        ),
     ],
-    ids=["cmake", "ssh", "git", "urllib"],
+    ids=["cmake", "ssh", "git", "urllib", "quoted", "wrapped"],
 )
 def test_a_fetch_with_no_network_names_what_was_fetched(log, target):
     error, advice = explain_text(log, 1).text.splitlines()

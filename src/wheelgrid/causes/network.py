@@ -9,7 +9,7 @@ from wheelgrid.causes.log import Log
 _NO_NETWORK = re.compile(
     r"Network is unreachable|Temporary failure (?:in name resolution|resolving)|Name or service not known"
     r"|Could(?: not|n't) (?:resolve(?: host| proxy|:)|connect to server)|unable to (?:resolve host address|look up)"
-    r"|failed to lookup address"
+    r"|failed to lookup address|cannot run ssh"
 )
 _FATAL = re.compile(r"(?:fatal|curl|wget|ssh|error|E):")
 _URL = re.compile(r"\b(?:https?|git|ssh|ftp)://[^\s'\"`<>(){}]*[\w/]|\bgit@[\w.-]+:[\w./-]+")

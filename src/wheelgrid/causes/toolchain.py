@@ -88,4 +88,4 @@ def _linker_error(line: str) -> Clue | None:
 def _cmake_error(line: str, log: Log) -> Cause:
     depth = indentation(next(log.behind()))
     body = list(takewhile(lambda text: not text or indentation(text) > depth, islice(log.ahead(), 40)))
-    return machine.blame(f"{line}\n{' '.join(takewhile(bool, body))}", " ".join([line, *body]))
+    return machine.blame(f"{line}\n{' '.join(takewhile(bool, body))}", " ".join(" ".join([line, *body]).split()))

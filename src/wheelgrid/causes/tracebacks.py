@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from itertools import islice, takewhile
 
-from wheelgrid.causes import machine
+from wheelgrid.causes import machine, network
 from wheelgrid.causes.clues import Cause, Clue, Weight
 from wheelgrid.causes.log import Log, indentation
 
@@ -82,6 +82,10 @@ def _traceback(first: _Frame, log: Log) -> Clue | None:
     elif message == "AssertionError" and source:
         message += f": {source}"
     cause = machine.blame(_locate(message, frames), message)
+    # A message that quotes a tool's output has the reason on a later line.
+    quoted = " ".join(takewhile(lambda text: text and not text.startswith("Traceback"), islice(log.ahead(), 6)))
+    if not (cause.infrastructure or cause.offline or message.startswith("AssertionError")):
+        cause = network.no_network(quoted, _locate(message, frames).partition("\n")[0]) or cause
     if cause.infrastructure:
         return Clue(Weight.ROOT, cause)
     if _SURVIVABLE.search(message):
