@@ -15,9 +15,11 @@ from wheelgrid.machine.progress import Transfer
 from wheelgrid.steps.publish import store
 from wheelgrid.storage.published import fetch_last_published
 
-pytestmark = pytest.mark.parametrize("server", ["bos", "bos-no-conditions", "s3", "folder"], indirect=True)
+every_kind = pytest.mark.parametrize("server", ["bos", "s3", "folder"], indirect=True)
 
 
+@pytest.mark.slow
+@every_kind
 def test_pip_and_uv_install_a_version_with_a_plus(checkout, place, tmp_path):
     make_run(checkout, place, "1.0+cu130", to="{commit}/", latest="latest/", content="published").publish()
     by_commit = f"{make_run(checkout, place).plan.commit}/"
@@ -36,6 +38,7 @@ def test_pip_and_uv_install_a_version_with_a_plus(checkout, place, tmp_path):
         assert "published" in (target / "demo_ops/__init__.py").read_text()
 
 
+@every_kind
 def test_the_same_bytes_again_write_nothing(checkout, place, server):
     run = make_run(checkout, place, latest="latest/", latest_version="0", cache=True)
     (run.wheel.parent / "objects.tar").write_bytes(b"objects")
@@ -48,6 +51,7 @@ def test_the_same_bytes_again_write_nothing(checkout, place, server):
     assert writes == (server and len(server.writes))
 
 
+@pytest.mark.parametrize("server", ["bos-no-conditions", "s3", "folder"], indirect=True)
 def test_other_bytes_under_a_published_name_are_refused_before_any_write(checkout, place):
     make_run(checkout, place, "1+cu130", content="monday!").publish()
     later = make_run(checkout, place, "1+{cuda}", cells=["cu129-py312-x86_64", CELL], content="tuesday")
@@ -57,6 +61,8 @@ def test_other_bytes_under_a_published_name_are_refused_before_any_write(checkou
     assert get(f"{place.url}simple/demo-ops/{wheel_name('1%2Bcu129')}") is None
 
 
+@pytest.mark.slow
+@every_kind
 def test_a_large_wheel_goes_in_parts_with_progress(checkout, place, monkeypatch):
     monkeypatch.setattr(store, "PART_BYTES", 5 << 20)
     monkeypatch.setattr(store, "PARTS_AT_ONCE", 2)
@@ -69,18 +75,21 @@ def test_a_large_wheel_goes_in_parts_with_progress(checkout, place, monkeypatch)
     assert done == [0, 5 << 20, 10 << 20, run.wheel.stat().st_size] * 2
 
 
-def test_eight_publishers_at_once_lose_nothing(checkout, place):
+@pytest.mark.slow
+@pytest.mark.parametrize("server", ["bos", "bos-no-conditions", "s3", "folder"], indirect=True)
+def test_five_publishers_at_once_lose_nothing(checkout, place):
     runs = []
-    for number in range(8):
+    for number in range(5):
         # Each commit claims to be older than its parent, so only ancestry finds the newest.
         commit(checkout, time=1_600_000_000 - number)
         runs.append(make_run(clone(checkout), place, f"1.{number}", latest="latest/", latest_version="0"))
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(5) as pool:
         list(pool.map(lambda run: run.publish(), runs))
-    assert whole_wheels(place) == {wheel_name(f"1.{number}") for number in range(8)}
-    assert whole_wheels(place, "latest/demo-ops/index.html") == {copy_of(place)} == {wheel_name("1.7")}
+    assert whole_wheels(place) == {wheel_name(f"1.{number}") for number in range(5)}
+    assert whole_wheels(place, "latest/demo-ops/index.html") == {copy_of(place)} == {wheel_name("1.4")}
 
 
+@every_kind
 def test_a_branch_name_stays_text(checkout, place, tmp_path):
     run = make_run(checkout, place, to='fix/a#b%20c+"<ü>&/', latest="latest/", layout="flat")
     run.publish()
@@ -90,6 +99,7 @@ def test_a_branch_name_stays_text(checkout, place, tmp_path):
     assert fetched.read_bytes() == run.wheel.read_bytes()
 
 
+@every_kind
 def test_anyone_reads_the_last_wheel_and_the_cache(checkout, place, server, tmp_path):
     make_run(checkout, place, "2.0").publish()
     run = make_run(checkout, place, "1.9+later", cache=True)

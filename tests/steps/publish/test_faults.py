@@ -26,51 +26,39 @@ def small_parts(monkeypatch):
     monkeypatch.setattr(store, "PART_BYTES", 1000)
 
 
-def dies_after(writes):
-    """To the bucket this is a killed publisher: its last write lands, and then nothing more arrives."""
-    seen = []
-
-    def fault(request):
-        if len(seen) >= writes:
-            return "drop"
-        seen.extend([request] if request.is_write else [])
-        return "lose" if len(seen) == writes else None
-
-    return fault
-
-
-@pytest.mark.parametrize("server", ["bos", "bos-no-conditions"], indirect=True)
-def test_killed_after_any_write(checkout, place, server, small_parts):
-    """Only a write changes the bucket, so this covers a kill at every request."""
+@pytest.mark.slow
+def test_killed_after_any_write(checkout, place, server):
+    """Only a write changes the bucket, so its states between requests are all that a kill can leave."""
     old, new = wheel_name("1"), wheel_name("2")
     same = {"latest": "latest/", "latest-version": "0", "inputs": {"files": "same"}}
     make_run(checkout, place, "1", **same).publish()
     commit(checkout)
     killed = make_run(checkout, place, "2", lock_note="killed", **same)
     # Another run, with another lock and other bytes from the same inputs, is harder than a rerun.
-    rerun = killed if server.honour_conditions else make_run(checkout, place, "2", content="rebuilt", **same)
-    server.page_size, before = 1000, dict(server.objects)
-    for writes in itertools.count(1):
-        server.objects, server.fault = dict(before), dies_after(writes)
-        try:
-            killed.publish(backoff=ONE_TRY)
-            break
-        except InfrastructureError:
-            server.fault = lambda request: None
+    later = make_run(checkout, place, "2", content="rebuilt", **same)
+    states = []
+    server.fault = lambda request: states.append(dict(server.objects)) if request.is_write else None
+    killed.publish()
+    server.fault, server.page_size = lambda request: None, 1000
+    assert len(states) > 12
+    for number, state in enumerate(states):
+        server.objects = state
         listed = whole_wheels(place) & whole_wheels(place, "simple/demo-ops/")
         assert old in listed
         assert whole_wheels(place, ALIAS) in ([{old}, {new}] if new in listed else [{old}])
         if record := server.objects.get(f"simple/demo-ops/{new}.cell.json"):
             lock = server.objects[f"simple/demo-ops/{new}.lock.json"]
             assert json.loads(record.data)["lock_sha256"] == sha256(lock.data)
-        rerun.publish()
-        assert whole_wheels(place, "simple/demo-ops/") == {old, new}
-        assert whole_wheels(place, "latest/demo-ops/") == {new}
-        assert copy_of(place) == new
-        assert not [key for key in server.objects if "/pending/" in key and rerun is killed]
-    assert writes > 12
+        # Until its sidecars are whole, it matters who finishes the job.
+        for run in [later, killed] if any("/pending/" in key for key in state) else [(later, killed)[number % 2]]:
+            server.objects, server.honour_conditions = dict(state), run is killed
+            run.publish()
+            assert whole_wheels(place, "simple/demo-ops/") == {old, new}
+            assert whole_wheels(place, "latest/demo-ops/") == {copy_of(place)} == {new}
+            assert run is later or not any("/pending/" in key for key in server.objects)
 
 
+@pytest.mark.slow
 def test_a_process_killed_between_lock_and_record(checkout, place, server):
     run = make_run(checkout, place)
     code = (
@@ -98,6 +86,7 @@ def test_a_process_killed_between_lock_and_record(checkout, place, server):
 
 @pytest.mark.parametrize("server", ["bos", "s3"], indirect=True)
 @pytest.mark.parametrize("faults", [[429, 500, 502, 503, 504], ["lose"], ["truncate"]], ids=str)
+@pytest.mark.slow
 def test_every_kind_of_request_survives_a_fault(checkout, place, server, faults, monkeypatch):
     monkeypatch.setattr(store, "PART_BYTES", 5 << 20)
     seen, turns = set(), itertools.cycle(faults)
