@@ -1,6 +1,7 @@
 """A push whose wheel has a published name, and other bytes."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 from steps.publish.runs import clone, commit, make_cell, make_run, wheel_name
@@ -8,7 +9,13 @@ from steps.publish.visitor import copy_of, links, whole_wheels
 from support.project import PUSH, REPOSITORY
 
 from wheelgrid.base.errors import PublishRefusedError
-from wheelgrid.model.inputs import declared_inputs, digests
+from wheelgrid.environment.context import Run
+from wheelgrid.environment.runtime.docker import DockerRuntime
+from wheelgrid.machine.cache.store import OPEN_SCOPE, Cache
+from wheelgrid.model.config.runner import Runner
+from wheelgrid.model.inputs import declared_inputs, differing, digests
+from wheelgrid.model.records import Environment, Lock, Recipe
+from wheelgrid.steps.build.reuse import build_inputs, find_wheel, keep_wheel
 
 NARROW = {"package": {"inputs": ["ops/"]}}
 ALIAS = "latest/demo-ops/index.html"
@@ -98,6 +105,31 @@ def test_only_keys_that_the_matrix_sets_and_that_shape_the_wheel_have_digests():
     assert changed.keys() - inputs().keys() == {"build.env", "package.local-version"}
     # Published records hold these, so they may never change.
     assert [changed[name][:12] for name in ("cell", "build.env")] == ["61702fe7e4da", "1ffee5b634b5"]
+
+
+def test_no_digest_shows_a_secret_or_wheelgrids_recipe_yet_the_local_cache_is_never_stale(
+    checkout, place, machine, tmp_path
+):
+    published = make_run(checkout, place, settings={"build": {"image": "theirs"}})
+    cell, wheel = published.plan.cells[0], published.record.wheel
+
+    def context(secret="first secret", base="theirs@1", dockerfile="1"):
+        host = replace(machine, runner=Runner(env={"HUB_TOKEN": secret}), cache=Cache(tmp_path / "cache", OPEN_SCOPE))
+        recipe = Recipe(arch="x86_64", base=base, dockerfile=dockerfile, debian_packages=(), toolchains={})
+        image = f"default:{base}{dockerfile}"
+        lock = Lock(cells={}, recipes={image: recipe})
+        return Run(published.folder, published.plan, lock, checkout, host, DockerRuntime(host)), image
+
+    def changed(**change):
+        pair = (context(), context(**change))
+        return differing(*(build_inputs(run, cell, None, Environment(image=i, glibc="2.36"), {}) for run, i in pair))
+
+    assert changed(secret="second secret") == []
+    assert changed(dockerfile="2") == ["default image"]
+    assert changed(base="theirs@2") == ["default image", "image"]
+    keep_wheel(context()[0], wheel, published.wheel)
+    assert find_wheel(context()[0], cell, wheel.key) == wheel
+    assert find_wheel(context(secret="second secret")[0], cell, wheel.key) is None
 
 
 def test_a_push_that_changes_only_a_note_uploads_nothing_after_an_upgrade(project, tmp_path):

@@ -51,16 +51,23 @@ def build_inputs(
 ) -> dict[str, str]:
     """Returns a digest of each input, by the name that a miss reports. `narrowed` stands in for the git state."""
     machine, build = run.machine, cell.settings.build
-    site = run.runtime.fingerprint(site_for(run, cell, build, environment))
+    site = site_for(run, cell, build, environment)
+    fingerprint = run.runtime.fingerprint(site)
     packages = [pin.sha256 for pin in environment.packages]
     variables = {name: machine.redact(value) for name, value in machine.runner.variables(machine.environ).items()}
-    tools = ("image" if build.image else "default image") if run.runtime.isolated else "compilers"
+    if not run.runtime.isolated:
+        tools = {"compilers": fingerprint["compilers"]}
+    elif not site.recipe:
+        tools = {"image": fingerprint["compilers"]}
+    else:
+        # The recipe is wheelgrid's own, even where it adds system-packages to the matrix's image.
+        tools = {"default image": fingerprint["compilers"]} | ({"image": site.recipe.base} if build.image else {})
     return digests(
         {
             **(narrowed or source_inputs(run.plan.source)),
             **declared_inputs(cell.settings, run.plan.branch, framework.sha256 if framework else None, packages),
-            tools: site["compilers"],
-            "Python and system": site["python"],
+            **tools,
+            "Python and system": fingerprint["python"],
             "runner's variables and mounts": [variables, machine.runner.mounts],
             "wheelgrid": _own_code(),
         }
@@ -114,7 +121,10 @@ def keep_wheel(run: Run, wheel: BuiltWheel, file: Path) -> None:
 def what_changed(run: Run, cell: Cell, inputs: Mapping[str, str]) -> tuple[str, ...]:
     """Returns the inputs that changed since this checkout last got a wheel for the cell."""
     last = run.machine.cache.recall(run.fact_about(cell, "inputs"))
-    return tuple(differing(last, inputs)) if isinstance(last, dict) else ()
+    if not isinstance(last, dict):
+        return ()
+    # Release 0.1 gave the inputs other names.
+    return ("wheelgrid",) if "package settings" in last else tuple(differing(last, inputs))
 
 
 def fetch_objects(run: Run, cell: Cell, into: Path) -> None:
