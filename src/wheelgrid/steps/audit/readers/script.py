@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
-_LOADS_LIBRARIES = re.compile(rb"CDLL|[lL]oad_?[lL]ib|dlopen|LD_LIBRARY_PATH|load_op|load_\w*(?:lib|module)\w*\(")
+_LOADS_LIBRARIES = re.compile(
+    rb"CDLL|[lL]oad_?[lL]ib|dlopen|LD_LIBRARY_PATH|load_op|load_\w{0,30}(?:lib|module)\w{0,30}\("
+)
 _REWIRES_IMPORTS = re.compile(rb"sys\.(?:modules|path|meta_path)|__path__|\.modules\[")
 _BINDS_ANY_NAME = re.compile(rb"globals\(\)|locals\(\)|vars\(\)|setattr\(|exec\(|__getattr__|__dict__|\bglobal ")
 _FINDS_OWN_FOLDER = re.compile(rb"__file__|resources|get_data\(")
