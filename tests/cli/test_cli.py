@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import shlex
 import signal
 import socket
@@ -8,10 +9,12 @@ import subprocess
 import sys
 
 import pytest
-from support.project import CELL, finish
+from support.project import CELL, finish, wait_until
 
+from wheelgrid.cli import screen
 from wheelgrid.cli.main import command_named, parse
 from wheelgrid.cli.parser import COMMANDS, make_parser
+from wheelgrid.machine.progress import StepStarted
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -138,3 +141,10 @@ def test_planning_imports_no_heavy_library(project):
     imported = {line.rpartition("|")[2].strip() for line in finish(process).err.splitlines()}
     assert "pydantic" in imported
     assert not imported & {"docker", "boto3", "baidubce", "ray", "requests", "rattler", "rich", "pypi_simple"}
+
+
+def test_a_step_that_prints_nothing_is_reported_as_still_working(monkeypatch, capsys):
+    monkeypatch.setattr(screen, "LONGEST_SILENCE", 0.05)
+    with screen.Screen({}, False, "") as shown:
+        shown.show(StepStarted(CELL, "build"))
+        wait_until(lambda: re.search(f"Still working after .*{CELL}: build", capsys.readouterr().out), 30)

@@ -5,17 +5,24 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import time
 import uuid
 from dataclasses import replace
+from pathlib import Path
 
+import docker
 import pytest
 from support.project import CUDA_CELL, PYTHON, finish, git, wait_until
 from support.wheels import make_framework
 
+from wheelgrid.base.errors import InfrastructureError
 from wheelgrid.environment.images.make import default_image
 from wheelgrid.environment.images.recipe import default_recipe
-from wheelgrid.environment.runtime.engine import find_image
+from wheelgrid.environment.runtime.docker import DockerRuntime
+from wheelgrid.environment.runtime.engine import engine_errors, find_image
+from wheelgrid.environment.runtime.job import LIFELINE, lifeline
+from wheelgrid.environment.runtime.leftovers import WORK_LABEL
 
 
 @pytest.fixture
@@ -192,3 +199,44 @@ def test_the_same_bytes_from_another_path_time_umask_and_an_empty_cache(docker_p
     second = other.wheelgrid("build", "--lock", first.folder / "lock.json", env=env, umask=0o077)
     assert len(second.record()["wheel"]["compiled"]) == 3
     assert second.wheel().read_bytes() == first.wheel().read_bytes()
+
+
+def test_a_named_image_gets_system_packages_and_the_runner_files_container_settings(docker_project, derive):
+    facts = ["bc --version", r"tr '\0' '\n' </proc/1/environ", "readlink /proc/self/ns/ipc"]
+    docker_project.configure(build={"image": derive("")[0], "system-packages": ["bc"], "before": facts})
+    docker_project.runner |= {"ipc": "host", "env": {"NVIDIA_DISABLE_REQUIRE": "1"}}
+    log = docker_project.configure(matrix={"cuda": ["cpu"]}).wheelgrid("build").log("build")
+    assert "\nNVIDIA_DISABLE_REQUIRE=1\n" in log
+    assert str(Path("/proc/self/ns/ipc").readlink()) in log
+
+
+def test_a_container_that_a_killed_run_never_started_is_removed_by_the_next(engine, machine, derive, tmp_path):
+    image, folders = derive("")[1], [tmp_path / name for name in ("killed", "live")]
+    for folder in folders:
+        folder.mkdir()
+        (folder / LIFELINE).touch()
+    with lifeline(folders[1]):
+        made = [engine.containers.create(image, "true", labels={WORK_LABEL: str(folder)}) for folder in folders]
+        DockerRuntime(machine).check()
+        left = [bool(engine.api.containers(all=True, filters={"id": container.id})) for container in made]
+        made[1].remove()
+    assert left == [False, True]
+
+
+def test_an_engine_that_sees_other_files_is_explained(docker_project, tmp_path):
+    """As from a CI container: here the cache lies on a mount that the engine's namespace lacks."""
+    if subprocess.run(["unshare", "--mount", "true"]).returncode:
+        (pytest.fail if os.environ.get("CI") and not os.getuid() else pytest.skip)("mount namespaces need root")
+    (cache := tmp_path / "cache").mkdir()
+    hidden = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$WHEELGRID_CACHE" && exec "$@"', "sh"]
+    env = docker_project.environment({"WHEELGRID_CACHE": str(cache)})
+    ended = subprocess.run(
+        [*hidden, sys.executable, "-m", "wheelgrid", "build"], cwd=docker_project.root, env=env, capture_output=True
+    )
+    assert (ended.returncode, b"does not see this process's files" in ended.stdout) == (3, True)
+
+
+@pytest.mark.parametrize("said", ['could not select device driver ""', "from CDI: no known GPU vendor found"])
+def test_each_engines_words_for_a_missing_nvidia_toolkit(said):
+    with pytest.raises(InfrastructureError, match="NVIDIA Container Toolkit"), engine_errors("run"):
+        raise docker.errors.APIError(said, explanation=said)

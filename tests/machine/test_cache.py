@@ -2,16 +2,21 @@ import os
 import shutil
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from support.project import wait_until
 from support.wheels import make_framework, sha256
 
-from wheelgrid.base.errors import CellError, InfrastructureError
+from wheelgrid.base.errors import CellError, ConfigError, InfrastructureError, StoppedError
+from wheelgrid.machine.cache import gc
 from wheelgrid.machine.cache.downloads import GoneError, fetch, fetch_current
 from wheelgrid.machine.cache.gc import trim
-from wheelgrid.machine.cache.store import Cache
+from wheelgrid.machine.cache.store import Cache, cache_root
+from wheelgrid.machine.waiting import Waiter
+from wheelgrid.model.runfolder import RunFolder
 
 
 @pytest.fixture
@@ -80,13 +85,66 @@ def test_a_full_disk_leaves_no_entry_behind(cache):
     assert not list(cache.folder("wheels").iterdir())
 
 
-def test_an_entry_is_made_once_however_many_ask(cache):
-    made = []
-    threads = [threading.Thread(target=cache.obtain, args=("wheels", "key", made.append)) for _ in range(8)]
-    for action in (threading.Thread.start, threading.Thread.join):
-        for thread in threads:
-            action(thread)
-    assert len(made) == 1
+def test_an_entry_is_made_once_however_many_ask(cache, monkeypatch):
+    """Whoever makes it goes on only once each of the others is waiting, or is making it too."""
+    arrived, made, sleep = set(), [], Waiter.sleep
+
+    def waiting(waiter, seconds):
+        arrived.add(threading.get_ident())
+        sleep(waiter, seconds)
+
+    def fill(entry):
+        made.append(entry)
+        arrived.add(threading.get_ident())
+        wait_until(lambda: len(arrived) == 8)
+
+    monkeypatch.setattr(Waiter, "sleep", waiting)
+    with ThreadPoolExecutor(8) as pool:
+        entries = set(pool.map(lambda _: cache.obtain("wheels", "key", fill), range(8)))
+    assert made == list(entries)
+
+
+def test_a_wait_for_another_runs_work_ends_at_an_interrupt_and_at_its_limit(cache):
+    interrupted = threading.Event()
+    interrupted.set()
+    with cache.lock("building"):
+        with pytest.raises(StoppedError), replace(cache, waiter=Waiter(interrupted)).lock("building"):
+            pass
+        with (
+            pytest.raises(InfrastructureError, match="Gave up waiting"),
+            replace(cache, waiter=Waiter(limit=0)).lock("building"),
+        ):
+            pass
+
+
+def test_gc_spares_a_run_folder_in_use_and_the_latest(cache):
+    folders = [cache.root / "runs/checkout" / name for name in ("1-latest", "2-in-use", "3-idle", "4-newest")]
+    for folder in folders:
+        folder.mkdir(parents=True)
+        old_file(folder / "plan.json", 1)
+        os.utime(folder, (1, 1))
+    folders[0].with_name("latest").write_text(str(folders[0]))
+    RunFolder(folders[1]).hold()
+    trim(cache.root, 0)
+    assert [folder.exists() for folder in folders] == [True, True, False, True]
+
+
+def test_gc_spares_an_entry_that_a_run_finds_while_gc_is_at_work(cache, monkeypatch):
+    entry = cache.obtain("wheels", "key", lambda entry: old_file(entry / "file", 1))
+    for path in (entry / ".sealed.json", entry):
+        os.utime(path, (1, 1))
+    measure = gc._measure
+    monkeypatch.setattr(gc, "_measure", lambda path: (measure(path), cache.find("wheels", "key"))[0])
+    trim(cache.root, 0)
+    assert cache.find("wheels", "key")
+
+
+def test_a_user_with_no_home_is_told_what_to_set(monkeypatch):
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    with pytest.raises(ConfigError, match="Set WHEELGRID_CACHE"):
+        cache_root({})
 
 
 @pytest.mark.parametrize("event", ["pr", "schedule", "local"])

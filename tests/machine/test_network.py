@@ -4,9 +4,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from support.index_server import IndexServer, self_signed
 
-from wheelgrid.base.errors import InfrastructureError
+from wheelgrid.base.errors import InfrastructureError, StoppedError
 from wheelgrid.machine import network
 from wheelgrid.machine.network import Network, proxies_for
+from wheelgrid.machine.waiting import Waiter
 from wheelgrid.model.config.runner import Runner
 
 
@@ -70,3 +71,12 @@ def test_a_redirect_to_https_keeps_the_runner_files_proxy():
             Network.of(runner, {}).get("http://127.0.0.2:9/")
         server.shutdown()
     assert set(tunnels) == {"127.0.0.2:9"}
+
+
+def test_a_long_retry_after_is_cut_short_announced_and_interruptible(index):
+    index.status, index.headers = 429, {"Retry-After": "3600"}
+    stop, said = threading.Event(), []
+    waiter = Waiter(stop, lambda notice: (said.append(notice.text), stop.set()))
+    with pytest.raises(StoppedError):
+        Network.of(Runner(), {}, waiter=waiter).get(index.url)
+    assert said == ["A server asks for a pause of 3600 s; retrying in 10 s."]

@@ -50,3 +50,22 @@ def test_a_stored_run_gives_its_own_summary_again(tmp_path):
 def test_a_file_that_cannot_be_read_says_why(text, words):
     with pytest.raises(ConfigError, match=words):
         Lock.from_json(text, "lock.json")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("status", ["error", "pending"])
+def test_a_builders_record_does_not_hide_what_happened_on_the_test_host(tmp_path, status, order):
+    hosts = [RunFolder(shutil.copytree(FORMATS / "1", tmp_path / name)) for name in ("builder", "tester")]
+    passed = next(record for record in hosts[0].read_records().values() if record.status == "passed")
+    hosts[0].write_record(passed.changed(status="untested", step="audit"))
+    hosts[1].write_record(passed.changed(status=status))
+    (merged := RunFolder(tmp_path / "merged")).merge([host.path for host in hosts[::order]])
+    assert merged.read_record(passed.id).status == status
+
+
+def test_a_change_of_a_value_is_validated():
+    summary = RunSummary.read(FORMATS / "1" / "run.json")
+    with pytest.raises(TypeError, match="no field statsu"):
+        summary.changed(statsu="passed")
+    with pytest.raises(ValueError, match="status"):
+        summary.changed(status="green")

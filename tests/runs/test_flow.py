@@ -1,5 +1,8 @@
+import os
+import re
 import shutil
 import signal
+import subprocess
 
 import pytest
 from support.bos_server import BosServer
@@ -176,3 +179,21 @@ def test_a_bug_of_wheelgrids_own_stops_one_cell_and_leaves_its_traceback_in_the_
 def test_a_bad_destination_is_found_on_a_pull_request(project):
     project.configure(publish=[{"to": "file://relative/", "branches": ["main"]}])
     assert "publish[1].to: 'file://relative/' names no folder" in project.wheelgrid("plan", "--event=pr", code=2).err
+
+
+def test_testing_an_older_build_is_refused_in_ci_and_named_by_hand(project):
+    built = git(project.root, "rev-parse", "HEAD")
+    folder = project.wheelgrid("build", "--event", "schedule").folder
+    project.write({"tests/test_new.py": "def test_new():\n    assert 0\n"}).commit()
+    in_ci = {"GITHUB_ACTIONS": "true", "GITHUB_EVENT_NAME": "schedule"}
+    assert f"holds a build of {built[:12]}" in project.wheelgrid("test", folder=folder, env=in_ci, code=2).err
+    assert f"Testing {built[:12]} as it was built" in project.wheelgrid("test", folder=folder).out
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can give a folder away")
+def test_another_users_checkout_builds_and_verbose_tells_all(project, index):
+    subprocess.run(["chown", "-R", "4321", project.root], check=True)
+    result = project.wheelgrid("build", "--verbose", "--json", env={"A_TOKEN": "--mirror"})
+    assert result.json["status"] == "untested"
+    for words in ("run git", f"GET {index.url}tinyfw/", "pip compile", "cache miss: wheels/", "launch.sh", "quiet ***"):
+        assert re.search(f"(?m)^debug: .*{re.escape(words)}", result.err), words

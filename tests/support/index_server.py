@@ -2,14 +2,21 @@
 
 import base64
 import json
+import mmap
 import ssl
 import subprocess
 import threading
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, unquote, urlsplit
 
 from packaging.utils import canonicalize_name
 from support.wheels import sha256
+
+
+@cache
+def _digest(path, modified):
+    return sha256(path)
 
 
 def self_signed(folder):
@@ -31,6 +38,10 @@ class IndexServer:
         self.upload_times = {}
         self.yanked = set()
         self.status = None
+        self.headers = {}
+        self.ranges = True
+        # Requests whose path has this in it are answered 200, with a page that is no index.
+        self.maintenance = None
         self.login = None
         # Each answer to a wheel's request breaks off after this many bytes.
         self.break_after = None
@@ -55,7 +66,7 @@ class IndexServer:
 
     def page(self, wheels, prefix):
         def digest(wheel):
-            return self.wrong_hashes.get(wheel.name) or sha256(wheel)
+            return self.wrong_hashes.get(wheel.name) or _digest(wheel.resolve(), wheel.stat().st_mtime_ns)
 
         if self.style == "json":
             files = [
@@ -87,7 +98,10 @@ class _Handler(BaseHTTPRequestHandler):
         index.requests.append((self.path, self.headers.get("Range")))
         path = index.folder / unquote(urlsplit(self.path).path).strip("/")
         if index.status:
-            return self._send(index.status)
+            return self._send(index.status, headers=index.headers)
+        if index.maintenance and index.maintenance in self.path:
+            page = b"<html><body><h1>Back soon</h1><a href='https://status.invalid/'>Status</a></body></html>"
+            return self._send(200, page, {"Content-Type": "text/html"})
         if index.login and self.headers.get("Authorization") != f"Basic {base64.b64encode(index.login).decode()}":
             return self._send(401)
         if path.is_file():
@@ -106,8 +120,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.do_GET()
 
     def _send_wheel(self, path):
-        data, headers, status = path.read_bytes(), {"ETag": f'"{sha256(path)[:20]}"'}, 200
-        if wanted := self.headers.get("Range"):
+        with path.open("rb") as file:
+            data = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+        headers, status = {"ETag": f'"{_digest(path.resolve(), path.stat().st_mtime_ns)[:20]}"'}, 200
+        if self.index.ranges and (wanted := self.headers.get("Range")):
             first, _, last = wanted.removeprefix("bytes=").partition("-")
             start = int(first) if first else max(0, len(data) - int(last))
             end = min(int(last) + 1, len(data)) if first and last else len(data)

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from support.wheels import make_framework, make_wheel, sha256
 
 from wheelgrid.machine.network import Network
 from wheelgrid.model.config.runner import Runner
+from wheelgrid.model.wheelfile import metadata_bytes
 
 ARM_CELL = CELL.replace("x86_64", "aarch64")
 
@@ -196,3 +198,77 @@ def test_pip_reads_the_hashed_requirements(project, package_index, tmp_path):
     command += ["--require-hashes", "--no-index", "--find-links", package_index, "--report", "-", "-r", requirements]
     report = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
     assert sorted(item["metadata"]["name"] for item in report["install"]) == ["setuptools", "tinyfw"]
+
+
+def versions(result, cell=CELL):
+    return {pin["name"]: pin["version"] for pin in locked(result, cell)["build"]["packages"]}
+
+
+def test_a_frameworks_own_dependencies_come_from_its_index_and_nothing_else_does(project, index):
+    make_framework(index.folder, "2.0", requires=["helper==3.1+git1a2b", "wheel"])
+    make_wheel(index.folder, "helper", "3.1+git1a2b", {}, requires=["deeper"])
+    for name in ("deeper", "wheel", "setuptools"):
+        make_wheel(index.folder, name, "0.1", {})
+    found = versions(project.wheelgrid("lock"))
+    assert (found["helper"], found["deeper"], found["wheel"]) == ("3.1+git1a2b", "0.1", "0.1")
+    assert found["setuptools"] != "0.1"
+
+
+def test_a_named_index_wins_where_it_fits_and_hides_no_other(project, tmp_path):
+    with IndexServer(tmp_path / "further") as further:
+        for name in ("wheel", "pip"):
+            make_wheel(further.folder, name, "0.1", {})
+        project.configure(package={"indexes": [further.url]}, build={"requires": ["wheel>=0.2", "pip"]})
+        found = versions(project.wheelgrid("lock"))
+        assert (found["pip"], found["wheel"] == "0.1") == ("0.1", False)
+        further.maintenance = "/"
+        assert "Back soon" in project.wheelgrid("lock", code=3).err
+
+
+@pytest.mark.parametrize("way", ["ranges", "metadata file"])
+def test_locking_downloads_no_wheel_where_the_index_allows(project, index, way):
+    wheel = make_framework(index.folder, "2.0", files={"tinyfw/big": os.urandom(4_000_000)}, requires=["wheel"])
+    if way == "metadata file":
+        index.ranges = False
+        wheel.with_suffix(".whl.metadata").write_bytes(metadata_bytes(wheel, wheel.name))
+    result = project.wheelgrid("lock")
+    assert (locked(result)["framework"]["sha256"], "wheel" in versions(result)) == (sha256(wheel), True)
+    assert index.bytes_sent < 500_000
+
+
+@pytest.mark.parametrize("place", ["/", ".whl"])
+def test_a_maintenance_page_is_the_services_fault(project, index, place):
+    make_framework(index.folder, "2.0", files={"tinyfw/new": os.urandom(16)})
+    index.maintenance = place
+    assert project.wheelgrid("build", code=3).record()["status"] == "error"
+
+
+def test_an_outage_of_one_flavors_index_is_not_stored(project, tmp_path):
+    with IndexServer(tmp_path / "other") as other:
+        for version in ("1.0", "2.0"):
+            make_framework(other.folder, version)
+        other.status = 503
+        own = {"when": {"flavor": "b"}, "framework": {"index": other.url, "version": ">=1"}}
+        project.configure(matrix={"flavor": ["a", "b"]}, override=[own]).commit()
+        first = project.wheelgrid("build", "--cell", f"{CELL}-a")
+        assert list(first.read("lock.json")["cells"]) == [f"{CELL}-a"]
+        other.status = None
+        second = project.wheelgrid("build", "--cell", f"{CELL}-b", "--from", first.folder)
+    assert second.record(f"{CELL}-b")["framework"]["version"] == "2.0"
+    merged = project.wheelgrid("report", "--from", first.folder, second.folder)
+    assert {merged.record(f"{CELL}-{flavor}")["lock_sha256"] for flavor in "ab"} == {
+        sha256(merged.folder / "lock.json")
+    }
+
+
+def test_an_earlier_lock_does_not_outlive_a_change_of_the_frameworks_url(project, index, tmp_path):
+    def use(wheel):
+        project.tables["framework"] = {"package": "tinyfw", "url": index.url + wheel.name}
+        return project.configure()
+
+    earlier = use(make_framework(index.folder)).wheelgrid("lock").folder / "lock.json"
+    (tmp_path / "history").mkdir()
+    shutil.copy(earlier, tmp_path / "history/last-good.json")
+    use(make_framework(index.folder, "2.0"))
+    assert locked(project.wheelgrid("lock", "--lock", "last-good"))["framework"]["version"] == "2.0"
+    assert "has another framework" in project.wheelgrid("lock", "--lock", earlier, code=2).err
