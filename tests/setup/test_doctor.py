@@ -1,9 +1,13 @@
-import os
+import subprocess
 from dataclasses import replace
 
 import pytest
+from support.gpus import install_driver, install_smi
 from support.project import PUSH, PYTHON
 
+from wheelgrid.environment.images.make import default_image
+from wheelgrid.environment.images.recipe import default_recipe
+from wheelgrid.inside.gpu_probe import PTX
 from wheelgrid.machine.gpus import Gpu
 from wheelgrid.machine.host import has_emulator
 from wheelgrid.setup import host_checks
@@ -17,11 +21,8 @@ def doctor(project, *arguments, code=0, **options):
 
 
 def with_gpu(project, tmp_path, driver):
-    """A stand-in nvidia-smi."""
-    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '0, GPU-a, Stand-in, 9.0, {driver}'\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    project.env["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
-    project.runner["gpus"] = [0]
+    project.env |= install_driver(tmp_path / "bin", ["9.0"] * 3, driver)
+    project.runner |= {"gpus": [0, 1, 2], "gpu-locks": str(tmp_path / "leases")}
     return project
 
 
@@ -55,6 +56,37 @@ def test_the_driver_is_held_against_each_cuda_version(project, tmp_path):
     assert (checks["driver cu129"]["status"], checks["driver cu130"]["status"]) == ("ok", "missing")
     assert "580" in checks["driver cu130"]["detail"]
     assert "driver cu130" not in doctor(project, "--cell", "cu129-*")
+    compat = doctor(project.configure(test={"image": "with-a-compat-package"}))["driver cu130"]
+    assert (compat["status"], "forward-compatibility" in compat["detail"]) == ("warning", True)
+    broken = install_smi(tmp_path / "broken", "echo Driver/library version mismatch; exit 18")
+    assert "Driver/library version mismatch" in doctor(project, code=3, env=broken)["gpu"]["detail"]
+
+
+def test_a_kernel_is_built_and_run_on_each_gpu_with_no_request(project, index, cuda_home, tmp_path):
+    assert doctor(project, "--gpu", code=3)["kernel"]["detail"] == "There is no GPU to run a kernel on."
+    with_gpu(project, tmp_path, "580.1")
+    project.runner["env"] = {"CUDA_HOME": str(cuda_home("cu130")), "FAULTY_GPU": "1", "MISCOUNTING_GPU": "2"}
+    checks = doctor(project, "--gpu", code=3)
+    assert checks["kernel 0"]["detail"].endswith(f"in the host runtime: ran, compiled by {cuda_home('cu130')}/bin/nvcc")
+    assert "cuCtxSynchronize failed with CUDA_ERROR_ECC_UNCORRECTABLE (214)" in checks["kernel 1"]["detail"]
+    assert "computed [0, 0, 0, 0]" in checks["kernel 2"]["detail"]
+    assert index.requests == []
+
+
+def test_the_kernel_for_hosts_with_no_nvcc_is_valid_ptx(cuda_home, tmp_path):
+    (tmp_path / "kernel.ptx").write_text(PTX.format(target=75))
+    subprocess.run([cuda_home("cu130") / "bin/ptxas", "-arch=sm_90", "kernel.ptx", "-o", "k"], cwd=tmp_path, check=True)
+    assert b".text.squares" in (tmp_path / "k").read_bytes()
+
+
+def test_in_docker_the_kernel_needs_the_container_toolkit(docker_project, engine, machine, tmp_path):
+    if "nvidia" in engine.info()["Runtimes"]:
+        pytest.skip("this engine has the toolkit")
+    default_image(
+        engine, replace(machine, runner=machine.runner.changed(base_image="")), default_recipe("x86_64", "cu130")
+    )
+    checks = doctor(with_gpu(docker_project, tmp_path, "580.1"), "--gpu", code=3)
+    assert checks["kernel 0"]["detail"].endswith("Docker cannot hand GPUs to a container.")
 
 
 def test_a_gpu_without_the_container_toolkit_is_reported(machine, monkeypatch):

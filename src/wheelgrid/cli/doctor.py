@@ -13,7 +13,7 @@ _STYLES = {"ok": "green", "warning": "yellow", "missing": "bold red"}
 
 def doctor(arguments: Namespace, request: Request, screen: Screen) -> int:
     checks = []
-    for check in examine(request):
+    for check in examine(request, run_kernel=arguments.gpu):
         checks.append(check)
         screen.say((f"{check.status:9}", _STYLES[check.status]), f"{check.name:14}{check.detail}")
         if check.fix:

@@ -136,7 +136,11 @@ COMMANDS: dict[str, tuple[str, str, dict[str, dict[str, Any]]]] = {
             "--workflows": _switch("also write GitHub workflows"),
         },
     ),
-    "doctor": ("check this host, and give the fix for each fault", "--runtime docker", {}),
+    "doctor": (
+        "check this host, and give the fix for each fault",
+        "--gpu",
+        {"--gpu": _switch("also build a tiny kernel and run it on each GPU; needs no network")},
+    ),
     "pin": (
         "pin the matrix's image tags to digests, in a file to commit",
         "--update",

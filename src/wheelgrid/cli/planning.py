@@ -39,7 +39,7 @@ def give_job_matrix(planned: Planned, screen: Screen) -> None:
             "id": cell.id,
             **{axis: getattr(cell, axis) for axis in AXES},
             # The most that one required suite needs, so that a workflow can pick the test job's host.
-            "gpus": max((s.gpus for s in cell.settings.test.suites.values() if not s.optional), default=0),
+            "gpus": max((s.most_gpus for s in cell.settings.test.suites.values() if not s.optional), default=0),
         }
         for cell in planned.cells
     ]
@@ -50,7 +50,7 @@ def give_job_matrix(planned: Planned, screen: Screen) -> None:
 def _row(cell: Cell) -> list[str]:
     settings = cell.settings
     suites = [
-        name + (f" ({counted(suite.gpus, 'GPU')}{', optional' * suite.optional})" if suite.gpus else "")
+        name + (f" ({counted(suite.most_gpus, 'GPU')}{', optional' * suite.optional})" if suite.most_gpus else "")
         for name, suite in settings.test.suites.items()
         if name not in cell.suites_left_out
     ]

@@ -16,7 +16,7 @@ from wheelgrid.base.files import remove
 from wheelgrid.base.words import counted
 from wheelgrid.causes import explain
 from wheelgrid.environment.context import Run
-from wheelgrid.environment.runtime.job import Ended, Launch, Mount, Site
+from wheelgrid.environment.runtime.job import Ended, Launch, Mount, Runtime, Site
 from wheelgrid.environment.unpacked import obtain_unpacked
 from wheelgrid.environment.venv import assemble, site_of, unpack
 from wheelgrid.inside.build_tasks import CompileBytecode
@@ -163,26 +163,29 @@ class WorkDir:
             self._run(Launch(site, folder, tuple(mounts)), Job(CompileBytecode(modules), self.cell.arch, {}))
 
     def _run(self, launch: Launch, job: Job) -> tuple[dict[str, Any], Ended]:
-        shutil.copytree(
-            Path(inside.__file__).parent, launch.work / "tools/inside", ignore=shutil.ignore_patterns("__pycache__")
-        )
-        job.write(launch.work / "job.json")
-        self.log.start_part()
-        try:
-            ended = self.run.runtime.run(launch, self.log.write)
-        finally:
-            self.log.flush()
-        try:
-            result: dict[str, Any] = json.loads((launch.work / "result.json").read_bytes())
-        except (FileNotFoundError, ValueError):
-            raise self.failure(ended.exit_code or 1) from None
+        result, ended = run_job(self.run.runtime, launch, job, self.log)
         if problem := result.get("problem"):
             raise (InfrastructureError if result.get("infrastructure") else CellError)(self.clean(problem))
-        if job.shell:
+        if job.shell and "problem" in result:
             raise ShellClosed
         if "exit_code" in result:
             raise self.failure(result["exit_code"])
         return result, ended
+
+
+def run_job(runtime: Runtime, launch: Launch, job: Job, log: StepLog) -> tuple[dict[str, Any], Ended]:
+    """Runs `wheelgrid.inside` on the job. A result with an `exit_code` is that of a job that did not end well."""
+    shutil.copytree(Path(inside.__file__).parent, launch.work / "tools/inside")
+    job.write(launch.work / "job.json")
+    log.start_part()
+    try:
+        ended = runtime.run(launch, log.write)
+    finally:
+        log.flush()
+    try:
+        return json.loads((launch.work / "result.json").read_bytes()), ended
+    except (FileNotFoundError, ValueError):
+        return {"exit_code": ended.exit_code or 1}, ended
 
 
 class ShellClosed(Exception):

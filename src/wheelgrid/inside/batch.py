@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import shlex
-from dataclasses import dataclass, field
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from .pytest_run import Attempt, Outcome, attempt
+from .attempt import Attempt, attempt
+from .junit import KEEP_EACH_REPORT, Outcome
+from .scripts import judge_script
 from .test_tasks import RunSuite
 from .workspace import Workspace, say, shell_arguments
 
-_NO_TESTS_COLLECTED = 5
+NO_TESTS_COLLECTED = 5
 
 
 @dataclass
@@ -20,6 +25,7 @@ class Batch:
     problems: list[str] = field(default_factory=list)
     # The last attempt's exit code, if it is bad and no test accounts for that.
     unexplained_exit: int = 0
+    used_gpu: bool = False
 
     @property
     def failed(self) -> set[str]:
@@ -29,8 +35,9 @@ class Batch:
         self.collected |= latest.collected
         self.skip_entries_used |= latest.skip_entries_used
         self.problems += latest.problems
+        self.used_gpu |= latest.used_gpu
         kinds = {outcome["outcome"] for outcome in latest.outcomes.values()}
-        explained = "failed" in kinds or (latest.exit_code == _NO_TESTS_COLLECTED and "passed" not in kinds)
+        explained = "failed" in kinds or (latest.exit_code == NO_TESTS_COLLECTED and "passed" not in kinds)
         self.unexplained_exit = 0 if explained else latest.exit_code
         for test_id, outcome in latest.outcomes.items():
             earlier = self.outcomes.setdefault(test_id, outcome)
@@ -45,15 +52,31 @@ def pytest_options(workspace: Workspace[RunSuite]) -> list[str]:
     return [*(["-m", task.markers] if task.markers else []), *task.args]
 
 
-def run_batch(workspace: Workspace[RunSuite], paths: list[str], groups: list[str]) -> Batch:
-    """`groups` holds each worker's GPUs."""
+def run_batch(workspace: Workspace[RunSuite], paths: Sequence[str], groups: Sequence[str]) -> Batch:
+    """Runs the paths' tests. `groups` holds each worker's GPUs."""
     task, batch = workspace.task, Batch()
     arguments, env = _command(workspace, paths, groups)
-    say(f"+ {task.command or shlex.join(['pytest', *arguments[1:]])}")
-    settings = {"gpu_groups": groups, **{key: getattr(task, key) for key in ("skipped_files", "skipped_tests", "only")}}
+    shown = task.command or shlex.join(["pytest", *arguments[1:]])
+    say(f"+ {shown}  # {paths[0]}" if task.command and task.isolate else f"+ {shown}")
 
     def run_except(done: set[str]) -> Attempt:
-        latest = attempt(workspace, arguments, env, {**settings, "done": list(done)})
+        latest = attempt(workspace, arguments, env, gpu_groups=groups, done=[] if task.command else list(done))
+        if task.runs_scripts:
+            outcome = judge_script(paths[0], workspace.source / paths[0], latest, task.timeout)
+            # A test that never ran is part of the file's one outcome.
+            if latest.collected - latest.outcomes.keys() and outcome["outcome"] != "failed":
+                outcome = {**outcome, "outcome": "failed", "message": "pytest stopped before it had run every test"}
+            latest = replace(latest, outcomes={paths[0]: outcome}, collected=set())
+        elif latest.of_kind("no-junit"):
+            latest.outcomes = {name: o for name, o in latest.outcomes.items() if o["outcome"] == "failed"}
+            latest.collected = set()
+        if (
+            not latest.exit_code
+            and not latest.died
+            and (latest.silent or not (task.command or latest.of_kind("collected")))
+        ):
+            what = paths[0] if task.isolate else "the tests"
+            latest.problems.append(f"pytest ended before it had collected {what}.\nLook for an exit in a conftest.py.")
         batch.take(latest)
         return latest
 
@@ -68,20 +91,38 @@ def run_batch(workspace: Workspace[RunSuite], paths: list[str], groups: list[str
             run_except(batch.outcomes.keys() - batch.failed)
     if never_ran := sorted(batch.collected - batch.outcomes.keys()):
         batch.problems.append(f"pytest stopped early: {len(never_ran)} tests never ran, such as {never_ran[0]}.")
-    if task.command and task.isolate == "file" and not batch.outcomes and not latest.exit_code:
+    if task.command and task.isolate and not batch.outcomes and not latest.exit_code:
         batch.problems.append(f"The command reported no test for {paths[0]}.\nCheck that it writes {{junit}}.")
     return batch
 
 
-def _command(workspace: Workspace[RunSuite], paths: list[str], groups: list[str]) -> tuple[list[str], dict[str, str]]:
-    task, devices = workspace.task, ",".join(groups)
+def pytest_command(workspace: Workspace[RunSuite]) -> list[str]:
+    """pytest with wheelgrid's plugin and the suite's options."""
+    own = ["-p", "wheelgrid_pytest", "--continue-on-collection-errors"]
+    return [f"{workspace.root}/env/bin/pytest", *own, *pytest_options(workspace)]
+
+
+def variables(workspace: Workspace[RunSuite], groups: Sequence[str]) -> dict[str, str]:
+    """The environment of a process that may use these GPUs."""
+    devices = ",".join(groups)
     env = {**workspace.env, "CUDA_VISIBLE_DEVICES": devices, "WHEELGRID_GPUS": devices}
-    workers = 1 if task.isolate == "file" else len(groups) or task.workers
+    # Paddle's launcher takes the empty list for one GPU. With no device to hide, it need not be there.
+    if workspace.task.command and not devices and not Path("/dev/nvidiactl").exists():
+        del env["CUDA_VISIBLE_DEVICES"]
+    return env
+
+
+def _command(
+    workspace: Workspace[RunSuite], paths: Sequence[str], groups: Sequence[str]
+) -> tuple[list[str], dict[str, str]]:
+    task, env = workspace.task, variables(workspace, groups)
+    workers = 1 if task.isolate else len(groups) or task.workers
     if groups:
         # So that `-n auto` in the project's own settings starts a worker for each lease.
         env["PYTEST_XDIST_AUTO_NUM_WORKERS"] = str(workers)
-    if task.command:
-        env.update(PYTEST_PLUGINS="wheelgrid_pytest", WHEELGRID_FILE=paths[0] if paths else "")
-        return shell_arguments(task.command), env
-    pytest = [f"{workspace.root}/env/bin/pytest", "-p", "wheelgrid_pytest", "--continue-on-collection-errors"]
-    return [*pytest, *(["-n", str(workers)] if workers > 1 else []), *pytest_options(workspace), *paths], env
+    if not task.command:
+        return [*pytest_command(workspace), *(["-n", str(workers)] if workers > 1 else []), *paths], env
+    env.update(PYTEST_PLUGINS="wheelgrid_pytest", WHEELGRID_FILE=paths[0] if paths else "")
+    if task.runs_scripts:
+        return shell_arguments(task.command), {**env, "WHEELGRID_SCRIPT": "1"}
+    return shell_arguments(KEEP_EACH_REPORT * bool(shutil.which("bash")) + task.command), env

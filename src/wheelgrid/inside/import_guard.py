@@ -12,6 +12,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 SITE = os.path.dirname(__file__)
 MODULES = [name for name in os.environ.get("WHEELGRID_MODULES", "").split(",") if name]
 TEST_FOLDERS = os.environ.get("WHEELGRID_TEST_FOLDERS", "").splitlines()
+WAIVED = os.environ.get("WHEELGRID_WAIVED_MODULES", "").splitlines()
 
 
 class WheelFirst:
@@ -19,6 +20,8 @@ class WheelFirst:
     def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name in MODULES and "." not in name:
             return PathFinder.find_spec(name, [SITE])
+        if "." not in name and not _is_in_wheel(name) and _is_asked_by_wheel():
+            return _as_for_a_user(name)
         if not _is_in_wheel(name) or not _is_named_like_tests(name):
             return None
         # Tests that lie inside the package are the checkout's, whether or not the wheel has them too.
@@ -44,6 +47,32 @@ def strays() -> dict[str, str]:
 def install() -> None:
     """Again to move it to the front."""
     sys.meta_path[:] = [WheelFirst, *(finder for finder in sys.meta_path if finder is not WheelFirst)]
+
+
+def _is_asked_by_wheel() -> bool:
+    frame = sys._getframe(2)
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("importlib", "_frozen_importlib")):
+        frame = frame.f_back
+    return frame.f_code.co_filename.startswith(SITE) and _is_in_wheel(str(frame.f_globals.get("__name__")))
+
+
+def _as_for_a_user(name: str) -> ModuleSpec | None:
+    """Hides the checkout from the wheel's own imports. The tests' modules stay, since a test may name one to load."""
+    from fnmatch import fnmatchcase
+
+    source = os.environ["WHEELGRID_SOURCE"]
+    found = PathFinder.find_spec(name)
+    place = found and (found.origin or next(iter(found.submodule_search_locations or ()), None))
+    if not place or not _lies_in(place, source) or any(fnmatchcase(name, glob) for glob in WAIVED):
+        return None
+    folders = [folder for folder in TEST_FOLDERS if not _lies_in(source, folder)]
+    if name in sys.builtin_module_names or _is_named_like_tests(f".{name}") or any(_lies_in(place, f) for f in folders):
+        return None
+    if installed := PathFinder.find_spec(name, [path for path in sys.path if not _lies_in(path, source)]):
+        return installed
+    raise ModuleNotFoundError(
+        f"No module named {name!r} in the wheel or its requirements, only in the checkout", name=name
+    )
 
 
 def _is_in_wheel(name: str) -> bool:

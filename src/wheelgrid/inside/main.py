@@ -9,18 +9,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from . import building, testing
+from . import building, gpu_probe, preflight, testing
 from .build_tasks import Build, CompileBytecode, PrintVersion
 from .job import Job
 from .processes import adopt_orphans, end_descendants, end_with_caller
-from .test_tasks import RunSuite
+from .test_tasks import ImportAsUser, ProbeGpu, RunSuite
 from .workspace import ProblemError, Result, Workspace
 
 TASKS: dict[type, Callable[[Workspace[Any]], Result]] = {
     CompileBytecode: building.compile_bytecode,
     PrintVersion: building.run_version_command,
     Build: building.build,
+    ImportAsUser: preflight.import_as_user,
     RunSuite: testing.run_suite,
+    ProbeGpu: gpu_probe.run_kernel,
 }
 
 

@@ -35,7 +35,7 @@ def end_with_caller(lifeline: Path) -> None:
 def end_descendants(ancestor: int) -> None:
     # A process may start another between the listing and the signal.
     for _ in range(20):
-        doomed = _living_descendants(ancestor)
+        doomed = living_descendants(ancestor)
         if not doomed:
             return
         for pid in doomed:
@@ -47,7 +47,7 @@ def send(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-def _living_descendants(ancestor: int) -> list[int]:
+def living_descendants(ancestor: int) -> list[int]:
     children: dict[int, list[int]] = {}
     for folder in Path("/proc").iterdir():
         if folder.name.isdigit():

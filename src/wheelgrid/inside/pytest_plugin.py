@@ -7,7 +7,6 @@ import json
 import os
 import re
 import sys
-import time
 from collections.abc import Generator
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -15,15 +14,23 @@ from typing import Any
 
 import pytest
 
+_GUARD = sys.modules["wheelgrid_import_guard"]
+_WITNESS = sys.modules["wheelgrid_witness"]
+# A pytest that a test starts is that test's business; it may be meant to fail.
+_NESTED = "PYTEST_CURRENT_TEST" in os.environ
+_report = (lambda event, **details: None) if _NESTED else _WITNESS.report
+
 SETTINGS = json.loads(Path(os.environ["WHEELGRID_PYTEST"]).read_text(encoding="utf-8"))
-_DONE = set(SETTINGS["done"])
+_DONE, _EXCLUDED = set(SETTINGS["done"]), set(SETTINGS["excluded"])
+# Set where pytest is only asked which of these files are test files.
+_CANDIDATES = {str(part) for file in SETTINGS["candidates"] for part in (file, *Path(file).parents)}
 _MAX_TEXT = 20_000
 _OWN_FRAME = re.compile(r"(?m)^(?!\.\./|/)(\S[^:\n]{0,200}\.py):([0-9]+):")
 
 
 def _take_own_gpus() -> int | None:
     """Before any conftest can start CUDA. A lock, not the worker's number, since a crashed worker is replaced."""
-    if "PYTEST_XDIST_WORKER" not in os.environ or not SETTINGS["gpu_groups"]:
+    if _NESTED or "PYTEST_XDIST_WORKER" not in os.environ or not SETTINGS["gpu_groups"]:
         return None
     for number, devices in enumerate(SETTINGS["gpu_groups"]):
         descriptor = os.open(Path(SETTINGS["events"], f"gpus-{number}.lock"), os.O_CREAT | os.O_RDWR)
@@ -38,14 +45,7 @@ def _take_own_gpus() -> int | None:
     raise pytest.UsageError("no GPU is left for this worker")
 
 
-def _report(event: str, **details: Any) -> None:
-    line = json.dumps({"event": event, "time": time.time(), "pid": os.getpid(), **details}, default=str)
-    with Path(SETTINGS["events"], f"{os.getpid()}.jsonl").open("a", encoding="utf-8") as file:
-        file.write(line + "\n")
-
-
 _GPU_LOCK = _take_own_gpus()
-_GUARD = sys.modules["wheelgrid_import_guard"]
 # pytest has put its own finder first by now.
 _GUARD.install()
 _phases: list[pytest.TestReport] = []
@@ -55,6 +55,16 @@ def _id_of(node: pytest.Item | pytest.Collector) -> str:
     """From the checkout's root, wherever pytest found its own."""
     _, separator, rest = node.nodeid.partition("::")
     return os.path.relpath(node.path, SETTINGS["source"]) + separator + rest
+
+
+def _reported_id(node: pytest.Item | pytest.Collector) -> str:
+    """Under a suite's own command, the name that pytest's JUnit report gives, so that each test counts once."""
+    if not SETTINGS["junit_ids"]:
+        return _id_of(node)
+    address, bracket, parameters = node.nodeid.partition("[")
+    path, *inner = address.split("::")
+    *classes, name = (path.replace("/", ".").removesuffix(".py"), *inner)
+    return "::".join(filter(None, (".".join(classes), name + bracket + parameters)))
 
 
 def _is_named(test_id: str, entry: str) -> bool:
@@ -72,21 +82,32 @@ def _is_named(test_id: str, entry: str) -> bool:
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     # Under a launcher every rank runs the same command, and would write the same file.
-    rank = os.environ.get("PADDLE_TRAINER_ID") or os.environ.get("RANK")
-    if rank and getattr(config.option, "xmlpath", None):
-        config.option.xmlpath += f".rank{rank}"
+    if _WITNESS.RANK and getattr(config.option, "xmlpath", None):
+        config.option.xmlpath += f".rank{_WITNESS.RANK}"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests() -> None:
+    _report("session")
+
+
+def pytest_ignore_collect(collection_path: Path) -> bool | None:
+    name = os.path.relpath(collection_path, SETTINGS["source"])
+    return True if not _NESTED and (name in _EXCLUDED or (_CANDIDATES and name not in _CANDIDATES)) else None
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, Any]:
-    if not isinstance(collector, pytest.File):
+    if _NESTED or not isinstance(collector, pytest.File):
         return (yield)
     name = _id_of(collector)
+    if _CANDIDATES:
+        _report("test-file", path=name)
     # Importing a listed file may be the very thing that crashes.
-    if name in _DONE or name in SETTINGS["skipped_files"]:
+    if _CANDIDATES or name in _DONE or name in SETTINGS["skipped_files"]:
         collector.collect = list  # type: ignore[method-assign]
         return (yield)
-    _report("start", id=name)
+    _report("start", id=(name := _reported_id(collector)))
     report = yield
     if report.passed:
         _report("collected-file", id=name)
@@ -103,14 +124,19 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    if _NESTED:
+        return
     only = SETTINGS["only"]
     items[:] = [i for i in items if _id_of(i) not in _DONE and (not only or any(_is_named(_id_of(i), e) for e in only))]
-    _report("collected", ids=[_id_of(item) for item in items])
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    _report("collected", ids=[_reported_id(item) for item in session.items])
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, Any, Any]:
-    _report("start", id=_id_of(item))
+    _report("start", id=_reported_id(item))
     _phases.clear()
     result = yield
     worst = next((phase for outcome in ("failed", "skipped") for phase in _phases if phase.outcome == outcome), None)
@@ -119,7 +145,8 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, Any, Any]:
     outcome = worst.outcome if worst else "passed" if any(phase.when == "call" for phase in _phases) else "skipped"
     # pytest-rerunfailures and pytest-retry give a try that they repeat one of these outcomes.
     flaky = not worst and any(str(phase.outcome) in ("rerun", "retried") for phase in _phases)
-    _finish(_id_of(item), outcome, worst, seconds, dict(item.user_properties), flaky)
+    _WITNESS.note_gpu_use()
+    _finish(_reported_id(item), outcome, worst, seconds, dict(item.user_properties), flaky)
     return result
 
 
@@ -154,6 +181,11 @@ def _gist(message: str) -> str:
     """The first line. NumPy's assertions leave that empty after the exception's name, and go on below."""
     lines = [line.strip() for line in message.splitlines() if line.strip()]
     return " ".join(lines[: 3 if lines and lines[0].endswith(":") else 1])[:500]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_node_collection_finished() -> None:
+    _report("collected")
 
 
 def pytest_sessionfinish() -> None:

@@ -1,27 +1,62 @@
-"""The tasks of the test step, as `Job.task`."""
+"""The tasks of the test step and of `doctor --gpu`, as `Job.task`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class RunSuite:
+class OnGpus:
+    # Each worker's GPUs, as CUDA_VISIBLE_DEVICES lists them.
+    gpu_groups: Sequence[str]
+    # 0 in a cpu cell.
+    cuda_major: int
+
+
+@dataclass(frozen=True)
+class ProbeGpu(OnGpus):
+    capability: str
+
+
+@dataclass(frozen=True)
+class Import(OnGpus):
+    imports: Sequence[str]
+    # A Python expression: how many GPUs the framework sees.
+    gpu_count: str | None
+
+
+@dataclass(frozen=True)
+class ImportAsUser(Import):
+    keep_toolkit: bool
+
+
+@dataclass(frozen=True)
+class RunSuite(Import):
     paths: Sequence[str]
+    # For each of `paths` that must be expanded to test files: the files that it covers.
+    search: Mapping[str, Sequence[str]]
+    excluded: Sequence[str]
+    skipped_files: Sequence[str]
+    skipped_tests: Sequence[str]
+    # The tests that a replay is narrowed to.
+    only: Sequence[str]
     command: str | None
-    isolate: str
+    isolate: bool
     workers: int
+    gpus: int
+    gpus_by_file: Mapping[str, int]
     markers: str | None
     args: Sequence[str]
     timeout: int
     retries: int
     coverage: bool
-    skipped_files: Sequence[str]
-    skipped_tests: Sequence[str]
-    only: Sequence[str]
+    coverage_config: str | None
+    # The wheel's own, and globs on those that it may take from the checkout.
     modules: Sequence[str]
-    imports: Sequence[str]
-    gpu_groups: Sequence[str]
-    gpu_count: str | None
-    cuda_major: int
+    waived_modules: Sequence[str]
+
+    @property
+    def runs_scripts(self) -> bool:
+        """Whether each file is one test, judged by its exit code."""
+        return bool(self.command and "WHEELGRID_JUNIT" not in self.command)

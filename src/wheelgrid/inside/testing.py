@@ -2,97 +2,143 @@
 
 from __future__ import annotations
 
+import os
 import queue
+import re
 import resource
 import shlex
 import shutil
-import subprocess
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from .batch import Batch, pytest_options, run_batch
+from .attempt import attempt
+from .batch import NO_TESTS_COLLECTED, Batch, pytest_command, pytest_options, run_batch, variables
+from .coverage_data import combine_coverage, start_coverage
 from .preflight import check_driver, check_imports
 from .test_tasks import RunSuite
-from .workspace import Result, Workspace
+from .workspace import ProblemError, Result, Workspace
+
+_USUAL_NAME = re.compile(r"(^|/)(test_[^/]*|[^/]*_test)\.py$")
 
 
 def run_suite(workspace: Workspace[RunSuite]) -> Result:
+    """Runs the suite, and returns each test's outcome with all else that the host needs to judge it."""
     task = workspace.task
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     _install_helpers(workspace)
-    workspace.env["CUDA_VISIBLE_DEVICES"] = ",".join(task.gpu_groups)
     if workspace.job.shell:
-        plain = shlex.join(["pytest", *pytest_options(workspace), *(task.only or task.paths)])
-        workspace.env.update(WHEELGRID_JUNIT=f"{workspace.root}/tmp/junit.xml", WHEELGRID_FILE=" ".join(task.paths[:1]))
-        workspace.open_shell([*workspace.job.before, task.command or plain])
-    check_driver(workspace)
+        _open_shell(workspace)
+    can_tell = check_driver(workspace, task)
     workspace.run_before_commands()
-    check_imports(workspace)
+    check_imports(workspace, task)
+    paths = _expand(workspace)
     if task.coverage:
-        _start_coverage(workspace)
-    batches = _run_batches(workspace)
+        start_coverage(workspace)
+    batches = _run_batches(workspace, paths)
     if task.coverage:
-        _combine_coverage(workspace)
+        combine_coverage(workspace)
     workspace.check_framework("the tests")
+    ids = [test_id for batch in batches for test_id in batch.outcomes]
     return {
         "outcomes": [outcome for batch in batches for outcome in batch.outcomes.values()],
         "problems": [problem for batch in batches for problem in batch.problems],
         "skip_entries_used": sorted({entry for batch in batches for entry in batch.skip_entries_used}),
-        "empty_paths": [path for path in task.paths if not any(_touches(batch, path) for batch in batches)],
+        "empty_paths": [path for path in task.paths if path not in task.search and not _has_test(path, ids)],
         "unexplained_exit": next((batch.unexplained_exit for batch in batches if batch.unexplained_exit), 0),
+        "used_gpu": any(batch.used_gpu for batch in batches) if can_tell else None,
     }
 
 
-def _touches(batch: Batch, path: str) -> bool:
-    return any(test_id.startswith(path) for test_id in batch.outcomes)
+def _has_test(path: str, ids: Sequence[str]) -> bool:
+    return any(test_id == path or test_id.startswith((f"{path}/", f"{path}::", f"{path}[")) for test_id in ids)
+
+
+def _open_shell(workspace: Workspace[RunSuite]) -> None:
+    task = workspace.task
+    paths = task.only or [file for path in task.paths for file in _usual_tests(task, path)]
+    first = " ".join(path.partition("::")[0] for path in paths[:1])
+    workspace.env = variables(workspace, task.gpu_groups)
+    workspace.env.update(WHEELGRID_JUNIT=f"{workspace.root}/tmp/junit.xml", WHEELGRID_FILE=first)
+    plain = shlex.join(["pytest", *pytest_options(workspace), *paths])
+    workspace.open_shell([*workspace.job.before, task.command or plain])
+
+
+def _usual_tests(task: RunSuite, path: str) -> list[str]:
+    """The files that are tests by pytest's default rule, or the path itself if it needs no search."""
+    return [file for file in task.search[path] if _USUAL_NAME.search(file)] if path in task.search else [path]
+
+
+def _expand(workspace: Workspace[RunSuite]) -> list[str]:
+    """The paths, with each folder or glob that needs it replaced by what the project's pytest takes for test files."""
+    task = workspace.task
+    candidates = sorted({file for files in task.search.values() for file in files})
+    listed = set()
+    if candidates:
+        roots = sorted(
+            {
+                os.path.commonpath([Path(file).parent for file in files]) or "."
+                for files in task.search.values()
+                if files
+            }
+        )
+        command = [*pytest_command(workspace), "--collect-only", "-qq", "-n0", *roots]
+        env = variables(workspace, task.gpu_groups[:1])
+        asked = attempt(workspace, command, env, candidates=candidates, junit_ids=())
+        listed = {event["path"] for event in asked.of_kind("test-file")}
+        # A command's scripts need not be fit for pytest at all.
+        if not task.command and (asked.exit_code not in (0, NO_TESTS_COLLECTED) or not asked.of_kind("collected")):
+            if asked.exit_code:
+                raise ProblemError(exit_code=asked.exit_code)
+            raise ProblemError("pytest ended before it had collected the tests.\nLook for an exit in a conftest.py.")
+    paths = []
+    for path in task.paths:
+        usual = _usual_tests(task, path) if task.command or path not in task.search else []
+        found = sorted({*usual, *listed.intersection(task.search.get(path, ()))})
+        if not found:
+            raise ProblemError(f"'{path}' holds no test file.\nCorrect the suite's paths, or pytest's python_files.")
+        paths += [file for file in found if file not in task.skipped_files]
+    if task.paths and not paths:
+        raise ProblemError("The skip list takes out every test.\nA suite that runs nothing proves nothing.")
+    if task.only and task.runs_scripts:
+        return [path for path in paths if {path, Path(path).name, Path(path).stem} & {*task.only}]
+    return list(dict.fromkeys(paths))
 
 
 def _install_helpers(workspace: Workspace[RunSuite]) -> None:
-    here = Path(__file__).parent
+    task, here = workspace.task, Path(__file__).parent
     shutil.copy(here / "pytest_plugin.py", workspace.site / "wheelgrid_pytest.py")
     shutil.copy(here / "import_guard.py", workspace.site / "wheelgrid_import_guard.py")
-    (workspace.site / "wheelgrid.pth").write_text("import wheelgrid_import_guard as guard; guard.install()\n")
+    shutil.copy(here / "witness.py", workspace.site / "wheelgrid_witness.py")
+    lines = (f"import wheelgrid_{name} as helper; helper.install()\n" for name in ("import_guard", "witness"))
+    (workspace.site / "wheelgrid.pth").write_text("".join(lines))
     # Folders, since a suite may name more files than a variable holds.
-    paths = (workspace.source / path.partition("::")[0] for path in workspace.task.paths)
+    paths = (
+        workspace.source / path.partition("::")[0] for written in task.paths for path in _usual_tests(task, written)
+    )
     workspace.env.update(
-        WHEELGRID_MODULES=",".join(workspace.task.modules),
+        WHEELGRID_MODULES=",".join(task.modules),
+        WHEELGRID_WAIVED_MODULES="\n".join(task.waived_modules),
         WHEELGRID_SOURCE=str(workspace.source),
         WHEELGRID_TEST_FOLDERS="\n".join(sorted({str(path if path.is_dir() else path.parent) for path in paths})),
     )
 
 
-def _run_batches(workspace: Workspace[RunSuite]) -> list[Batch]:
+def _run_batches(workspace: Workspace[RunSuite], paths: Sequence[str]) -> list[Batch]:
     task = workspace.task
-    groups = task.gpu_groups
-    if task.isolate != "file":
-        return [run_batch(workspace, [*task.paths], [*groups])]
-    free: queue.Queue[list[str]] = queue.Queue()
-    for devices in [[group] for group in groups] or [[]] * task.workers:
-        free.put(devices)
+    if not task.isolate:
+        return [run_batch(workspace, paths, task.gpu_groups)]
+    free: queue.Queue[str] = queue.Queue()
+    for group in task.gpu_groups or [""] * task.workers:
+        free.put(group)
 
     def run_file(path: str) -> Batch:
-        devices = free.get()
+        group = free.get()
         try:
-            return run_batch(workspace, [path], devices)
+            devices = ",".join(group.split(",")[: task.gpus_by_file.get(path.partition("::")[0], task.gpus)])
+            return run_batch(workspace, [path], [devices] if devices else [])
         finally:
-            free.put(devices)
+            free.put(group)
 
     with ThreadPoolExecutor(free.qsize()) as pool:
-        return list(pool.map(run_file, task.paths))
-
-
-def _start_coverage(workspace: Workspace[RunSuite]) -> None:
-    folder = workspace.root / "coverage"
-    folder.mkdir(exist_ok=True)
-    packages = ",".join(workspace.task.modules)
-    (folder / "settings").write_text(f"[run]\nparallel = true\ndata_file = {folder}/data\nsource_pkgs = {packages}\n")
-    (workspace.site / "wheelgrid_coverage.pth").write_text("import coverage; coverage.process_startup()\n")
-    workspace.env["COVERAGE_PROCESS_START"] = str(folder / "settings")
-
-
-def _combine_coverage(workspace: Workspace[RunSuite]) -> None:
-    """The folder outlives each suite, so the last report covers them all."""
-    settings = workspace.env.pop("COVERAGE_PROCESS_START")
-    for arguments in (["combine", "--append"], ["xml", "-o", f"{workspace.root}/coverage/coverage.xml"], ["report"]):
-        command = [workspace.python, "-m", "coverage", *arguments, f"--rcfile={settings}"]
-        subprocess.run(command, cwd=workspace.site, env=workspace.env)
+        return list(pool.map(run_file, paths))

@@ -18,6 +18,8 @@ from wheelgrid.base.words import counted
 from wheelgrid.machine.host import Machine
 
 _log = logging.getLogger(__name__)
+# So that CUDA numbers the GPUs as nvidia-smi does.
+CUDA_VARIABLES = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,6 @@ class Gpu:
     model: str
     capability: str
     driver: str
-
-    @property
-    def cuda_name(self) -> str:
-        """What CUDA_VISIBLE_DEVICES calls it on the host."""
-        return self.index if self.index.isdecimal() else self.uuid
 
 
 class DriverError(InfrastructureError):
@@ -106,6 +103,13 @@ def _named(gpus: Sequence[Gpu], name: str) -> list[Gpu]:
     if name.startswith(("GPU-", "MIG-")):
         return [gpu for gpu in gpus if gpu.uuid.startswith(name)]
     return [gpu for gpu in gpus if name in (gpu.index, gpu.index.partition(":")[0])]
+
+
+def visible_as(groups: Sequence[Sequence[Gpu]], *, renumbered: bool) -> list[str]:
+    """Each group as CUDA_VISIBLE_DEVICES lists it. A container numbers the GPUs that it is given from 0."""
+    whole = sorted((gpu for group in groups for gpu in group if gpu.index.isdecimal()), key=lambda gpu: int(gpu.index))
+    names = {gpu: str(number) if renumbered else gpu.index for number, gpu in enumerate(whole)}
+    return [",".join(names.get(gpu, gpu.uuid) for gpu in group) for group in groups]
 
 
 @contextmanager

@@ -189,7 +189,10 @@ def _make_plan(
     gated = "when-changed" in str(matrix.written())
     changes = find_changes(checkout, snapshot, event, request.base) if gated else Changes(doubt="nothing is gated")
     pins = read_image_pins(matrix_file)
-    plan = make_plan(matrix.without_credentials(), origin, event, snapshot, changes, request.cells, pins)
+    lock = matrix_name(request.lock, checkout) if request.lock else None
+    plan = make_plan(
+        matrix.without_credentials(), origin, event, snapshot, changes, request.cells, pins, checkout, lock
+    )
     return plan.changed(selected=tuple(c for c in plan.selected if not request.among or c in request.among))
 
 

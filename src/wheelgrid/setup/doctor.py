@@ -1,13 +1,15 @@
-"""What would stop `wheelgrid run` on this host. It changes nothing, and starts no container."""
+"""What would stop `wheelgrid run` on this host. It changes nothing, and only --gpu starts a container."""
 
 import os
+import platform
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from wheelgrid import __version__
 from wheelgrid.base.errors import ConfigError, InfrastructureError
 from wheelgrid.base.words import counted
 from wheelgrid.environment.runtime.engine import connect, engine_errors
-from wheelgrid.machine.gpus import Gpu, usable_gpus
+from wheelgrid.machine.gpus import DriverError, Gpu, usable_gpus
 from wheelgrid.machine.host import Machine, host_arch
 from wheelgrid.model.config.matrix import find_matrix_file, read_matrix
 from wheelgrid.model.event import Event, detect_event
@@ -15,6 +17,7 @@ from wheelgrid.model.records import Cell
 from wheelgrid.runs.request import Request, matrix_name
 from wheelgrid.setup import host_checks
 from wheelgrid.setup.check import Check
+from wheelgrid.setup.gpu_test import run_kernels
 from wheelgrid.setup.service_checks import check_indexes, check_keys
 from wheelgrid.source.changes import Changes
 from wheelgrid.source.git import find_checkout
@@ -22,25 +25,29 @@ from wheelgrid.source.state import take_snapshot
 from wheelgrid.steps.plan.step import make_plan
 
 
-def examine(request: Request) -> Iterator[Check]:
-    """For the cells that the event and --cell select, or for the host alone where there is no matrix."""
+def examine(request: Request, *, run_kernel: bool = False) -> Iterator[Check]:
+    """Checks the host for the selected cells, or alone where there is no matrix. `run_kernel` asks no service."""
     event = detect_event(request.environ, request.event, request.ref)
+    if run_kernel:
+        system = f"{platform.platform()}, Python {platform.python_version()}"
+        yield Check("wheelgrid", "ok", f"{__version__} on {system}")
     if not (found := _find_matrix(request)):
         machine = request.machine(event.kind)
         yield Check("matrix", "warning", "There is none here, so only the host is checked.", "Run `wheelgrid init`.")
-        yield from _examine_host(request, event, machine, ())
-        yield from check_indexes(machine, (), Path())
+        yield from _examine_host(request, event, machine, (), run_kernel)
+        yield from () if run_kernel else check_indexes(machine, (), Path())
         return
     checkout, matrix_file = found
     matrix, name = read_matrix(matrix_file), matrix_name(matrix_file, checkout)
     snapshot, changes = take_snapshot(checkout), Changes(doubt="every suite counts")
-    plan = make_plan(matrix.without_credentials(), name, event, snapshot, changes, request.cells)
+    plan = make_plan(matrix.without_credentials(), name, event, snapshot, changes, request.cells, checkout=checkout)
     cells = [cell for cell in plan.cells if cell.id in plan.selected]
     machine = request.machine(event.kind, matrix.urls())
     yield Check("matrix", "ok", f"{name}: {counted(len(cells), 'cell')} for a {event.kind} run")
-    yield from _examine_host(request, event, machine, cells)
-    yield from check_indexes(machine, cells, checkout)
-    yield from check_keys(plan, event, request.environ)
+    yield from _examine_host(request, event, machine, cells, run_kernel)
+    if not run_kernel:
+        yield from check_indexes(machine, cells, checkout)
+        yield from check_keys(plan, event, request.environ)
 
 
 def _find_matrix(request: Request) -> tuple[Path, Path] | None:
@@ -57,8 +64,14 @@ def _find_matrix(request: Request) -> tuple[Path, Path] | None:
         return None
 
 
-def _examine_host(request: Request, event: Event, machine: Machine, cells: Sequence[Cell]) -> Iterator[Check]:
-    gpus = usable_gpus(machine)
+def _examine_host(
+    request: Request, event: Event, machine: Machine, cells: Sequence[Cell], run_kernel: bool
+) -> Iterator[Check]:
+    gpus, broken = [], None
+    try:
+        gpus = usable_gpus(machine)
+    except DriverError as error:
+        broken = error
     runnable = [cell for cell in cells if cell.arch == host_arch() or machine.runner.emulate]
     on_host = request.runtime == "host"
     if not on_host:
@@ -71,10 +84,12 @@ def _examine_host(request: Request, event: Event, machine: Machine, cells: Seque
             yield Check.fault("engine", detail, error.next_step or "Restart Docker.", required=not on_host)
     if on_host:
         yield host_checks.check_compilers(machine)
-    yield host_checks.check_gpus(gpus, runnable)
-    yield from host_checks.check_driver(gpus, runnable)
+    yield host_checks.check_gpus(gpus, runnable, broken)
+    yield from host_checks.check_driver(machine, gpus, runnable)
     yield from host_checks.check_emulation(machine, cells, in_docker=not on_host)
-    yield host_checks.check_cache(machine.cache.root)
+    yield (cache := host_checks.check_cache(machine.cache.root))
+    if run_kernel and cache.status != "missing":
+        yield from run_kernels(machine, gpus, runnable, on_host=on_host)
 
 
 def _examine_engine(machine: Machine, gpus: Sequence[Gpu], cells: Sequence[Cell]) -> Iterator[Check]:

@@ -3,7 +3,7 @@
 from wheelgrid.machine.gpus import Gpu
 from wheelgrid.model.axes import cuda_major
 
-# By CUDA's major version: within one, machine code runs on any driver of that branch or later.
+# By CUDA's major version, from the table in NVIDIA's "Minor Version Compatibility" guide.
 _LEAST_DRIVER = {"11": 450, "12": 525, "13": 580}
 
 

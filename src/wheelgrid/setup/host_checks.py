@@ -9,7 +9,7 @@ from typing import Any
 from wheelgrid.base.words import counted
 from wheelgrid.environment.images.recipe import DEFAULT_BASE, own_base_tag
 from wheelgrid.environment.runtime.engine import find_image
-from wheelgrid.machine.gpus import Gpu
+from wheelgrid.machine.gpus import DriverError, Gpu
 from wheelgrid.machine.host import Machine, has_emulator, host_arch
 from wheelgrid.model.axes import cuda_version
 from wheelgrid.model.records import Cell
@@ -25,7 +25,7 @@ def _has_program(machine: Machine, name: str) -> bool:
 
 def _gpus_needed(cells: Sequence[Cell], *, optional: bool = False) -> int:
     suites = (suite for cell in cells for suite in cell.settings.test.suites.values())
-    return max((suite.gpus for suite in suites if optional or not suite.optional), default=0)
+    return max((suite.most_gpus for suite in suites if optional or not suite.optional), default=0)
 
 
 def check_compilers(machine: Machine) -> Check:
@@ -35,7 +35,9 @@ def check_compilers(machine: Machine) -> Check:
     return Check("compilers", "ok", "gcc and g++, for the host runtime")
 
 
-def check_gpus(gpus: Sequence[Gpu], cells: Sequence[Cell]) -> Check:
+def check_gpus(gpus: Sequence[Gpu], cells: Sequence[Cell], broken: DriverError | None = None) -> Check:
+    if broken:
+        return Check.fault("gpu", broken.problem, broken.next_step, required=not cells or _gpus_needed(cells) > 0)
     wanted = _gpus_needed(cells, optional=True)
     if gpus and len(gpus) >= wanted:
         return Check("gpu", "ok", f"{len(gpus)} x {', '.join(sorted({gpu.model for gpu in gpus}))}")
@@ -51,7 +53,7 @@ def check_gpus(gpus: Sequence[Gpu], cells: Sequence[Cell]) -> Check:
     )
 
 
-def check_driver(gpus: Sequence[Gpu], cells: Sequence[Cell]) -> Iterator[Check]:
+def check_driver(machine: Machine, gpus: Sequence[Gpu], cells: Sequence[Cell]) -> Iterator[Check]:
     if gpus and not cells:
         yield Check("driver", "ok", gpus[0].driver)
     for cuda in sorted({cell.cuda for cell in cells if gpus} - {"cpu"}):
@@ -59,6 +61,9 @@ def check_driver(gpus: Sequence[Gpu], cells: Sequence[Cell]) -> Iterator[Check]:
         if least is None:
             detail = f"wheelgrid does not know which driver CUDA {version} needs; this one is {gpus[0].driver}."
             yield Check(name, "warning", detail, "Compare it with the CUDA version that nvidia-smi shows.")
+        elif is_too_old(gpus[0], cuda) and _may_have_compat(machine, [cell for cell in cells if cell.cuda == cuda]):
+            detail = f"CUDA {version} runs on driver {gpus[0].driver} only through a forward-compatibility package."
+            yield Check(name, "warning", detail, "Run `wheelgrid doctor --gpu` to see whether it does here.")
         elif is_too_old(gpus[0], cuda):
             yield Check.fault(
                 name,
@@ -68,6 +73,13 @@ def check_driver(gpus: Sequence[Gpu], cells: Sequence[Cell]) -> Iterator[Check]:
             )
         else:
             yield Check(name, "ok", f"{gpus[0].driver} runs CUDA {version}")
+
+
+def _may_have_compat(machine: Machine, cells: Sequence[Cell]) -> bool:
+    """NVIDIA's and Paddle's images have such a package; the default ones do not."""
+    stages = [stage for cell in cells for stage in (cell.settings.build, *cell.settings.test.suites.values())]
+    paths = [env.get("LD_LIBRARY_PATH", "") for env in (machine.environ, machine.runner.env, *(s.env for s in stages))]
+    return any(stage.image for stage in stages) or any("compat" in path for path in paths)
 
 
 def check_toolkit(machine: Machine, engine: dict[str, Any], gpus: Sequence[Gpu], cells: Sequence[Cell]) -> Check:

@@ -1,5 +1,6 @@
 import os
 import random
+import re
 import subprocess
 
 import pytest
@@ -7,6 +8,7 @@ from support.planning import ONE_CELL, plan_of
 
 from wheelgrid.base.errors import ConfigError
 from wheelgrid.base.globs import matching
+from wheelgrid.base.secrets import without_credentials
 from wheelgrid.source.changes import Changes
 
 GRID = """
@@ -128,7 +130,12 @@ def test_named_suites_start_from_the_test_table_and_replace_it(tmp_path):
         ("src/a.cu", ["multi"]),
         ("docs/index.md", ["kernels"]),
         ("tests/multi/test_b.py", ["kernels"]),
-        ("setup.py", ["kernels", "multi"]),
+        # A change to the wheel is never left untested.
+        ("setup.py", []),
+        ("docs/conf.py", ["kernels", "multi"]),
+        ("tests/conftest.py", []),
+        ("uv.lock", []),
+        ("wheelgrid.images.json", []),
         ("wheelgrid.toml", []),
     ],
 )
@@ -176,3 +183,29 @@ def test_a_branch_name_stays_text_in_a_command_whatever_quotes_surround_it(tmp_p
         output = subprocess.run(["sh", "-c", filled], env=env, cwd=tmp_path, capture_output=True, text=True).stdout
         assert output.splitlines() == [branch, branch, branch, f"it's {branch}", f'"{branch}']
     assert not (tmp_path / "pwned").exists()
+
+
+def test_a_suite_named_by_a_test_id_runs_when_its_file_changes(tmp_path):
+    suites = SUITES.replace('["tests/multi"]', '["tests/multi/test_b.py::test_y"]')
+    plan = plan_of(tmp_path, ONE_CELL + suites, "pr", changes=Changes(("tests/multi/test_b.py",)))
+    assert list(plan.cells[0].suites_left_out) == ["kernels"]
+
+
+def test_with_inputs_only_they_can_alter_the_wheel(tmp_path):
+    matrix = f'{ONE_CELL}[package]\ninputs = ["setup.py"]\n{SUITES}'
+    for changed, left_out in (("setup.py", 0), ("tools/other.py", 2)):
+        assert len(plan_of(tmp_path, matrix, "pr", changes=Changes((changed,))).cells[0].suites_left_out) == left_out
+
+
+def test_only_credentials_are_taken_out_of_a_url():
+    for kept in ("ssh://deploy@host/x.git", f"docker://name@sha256:{'0' * 64}", "docker://name:1.2@sha256:ab"):
+        assert without_credentials(f"tool {kept}") == f"tool {kept}"
+    for url in ("https://token@host/", "git+https://me:secret@host/", "ftp://me:secret@host/"):
+        assert without_credentials(url) == re.sub("//.*@", "//", url)
+
+
+@pytest.mark.parametrize("line", ["{} = 1", "[{}]", "a = {{ {} = 1 }}"])
+def test_a_key_of_very_many_parts_is_refused_before_it_is_parsed(tmp_path, monkeypatch, line):
+    monkeypatch.delattr("tomllib.loads")
+    with pytest.raises(ConfigError, match="nested more than"):
+        plan_of(tmp_path, line.format(" . ".join(["a", '"b"', "'c'"] * 10_000)))

@@ -1,4 +1,4 @@
-"""No real GPU takes part: nvidia-smi is a script, and libcuda counts the entries of CUDA_VISIBLE_DEVICES."""
+"""No real GPU takes part; see support/gpus.py."""
 
 import os
 import signal
@@ -7,48 +7,40 @@ import sys
 from dataclasses import replace
 
 import pytest
+from support.gpus import USE_GPU, install_driver, install_smi
 from support.project import PUSH, finish, wait_until
 from support.wheels import make_wheel
 
-from wheelgrid.machine.gpus import usable_gpus
+from wheelgrid.machine.gpus import DriverError, usable_gpus, visible_as
+from wheelgrid.steps.test.gpu_use import why_unproven
+from wheelgrid.steps.test.outcomes import CaseResult
 
-DRIVER = """
-#include <stdlib.h>
-int cuInit(int flags) { return 0; }
-int cuDriverGetVersion(int *version) { *version = atoi(getenv("DRIVER_VERSION")); return 0; }
-int cuDeviceGetCount(int *count) {
-  const char *devices = getenv("CUDA_VISIBLE_DEVICES");
-  for (*count = *devices != 0; *devices; devices++) *count += *devices == ',';
-  return 0;
-}
-"""
+MISMATCH = "Failed to initialize NVML: Driver/library version mismatch"
 # Fails if another process is using one of its GPUs.
-HOLDS_GPUS = """
+HOLDS_GPUS = (
+    USE_GPU
+    + """
 import os, pathlib, time
 
 def test_holds():
+    use_gpu()
     shared = pathlib.Path(os.environ["SHARED"])
     devices = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
     assert len(devices) == int(os.environ.get("EXPECTED", 1))
     for device in devices:
         (shared / f"busy-{device}").mkdir()
         (shared / f"used-{device}").touch()
-    time.sleep(float(os.environ.get("HOLD", 1)))
+    time.sleep(float(os.environ.get("HOLD", 0.5)))
     for device in devices:
         (shared / f"busy-{device}").rmdir()
 """
+)
 
 
 @pytest.fixture
 def gpu_host(tmp_path):
     """The variables of a host with three 8.0 GPUs and one 7.5."""
-    rows = [f"{n}, GPU-{n}abc, Stand-in, {'7.5' if n == 3 else '8.0'}, 580.1" for n in range(4)]
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin/nvidia-smi").write_text("#!/bin/sh\n" + "".join(f"echo '{row}'\n" for row in rows))
-    (tmp_path / "bin/nvidia-smi").chmod(0o755)
-    command = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "bin/libcuda.so.1"]
-    subprocess.run(command, input=DRIVER, text=True, check=True)
-    return {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "LD_LIBRARY_PATH": f"{tmp_path}/bin"}
+    return install_driver(tmp_path / "bin")
 
 
 @pytest.fixture
@@ -78,6 +70,10 @@ def test_only_gpus_that_the_variable_and_the_runner_file_allow_are_used(machine,
 
 def test_each_worker_file_and_multi_card_suite_gets_gpus_of_its_own(gpu_project, tmp_path):
     gpu_project.write({f"gpu/test_{name}.py": HOLDS_GPUS for name in "bc"})
+    counts = "import os\ndef test_a():\n    assert os.environ['CUDA_VISIBLE_DEVICES'] == {!r}\n"
+    sized = {"one": "1", "other": "1,2", "none": ""}
+    gpu_project.write({f"sized/test_{name}.py": counts.format(devices) for name, devices in sized.items()})
+    gpu_project.write({"sized/test_rest.py": counts.format("1,2") + USE_GPU + "    \nuse_gpu()\n"})
     launch = "for rank in 0 1; do RANK=$rank pytest {file} --junitxml={junit}; done; test {gpus} = 1,2"
     suites = {
         "xdist": {"workers": 4},
@@ -89,12 +85,19 @@ def test_each_worker_file_and_multi_card_suite_gets_gpus_of_its_own(gpu_project,
             "isolate": "file",
             "command": launch,
         },
+        "by-file": {
+            "gpus": 2,
+            "gpus-for": {"sized/test_one.py": 1, "sized/test_o*.py": 2, "sized/test_none.py": 0},
+            "paths": ["sized"],
+            "isolate": "file",
+        },
     }
     record = gpu_project.configure(test={"suites": suites}).wheelgrid("run").record()
     assert [(suite["tests"]["passed"], len(suite["gpus"])) for suite in record["suites"].values()] == [
         (3, 2),
         (3, 2),
         (1, 2),
+        (4, 2),
     ]
     assert used(tmp_path) == ["1", "2"]
 
@@ -107,15 +110,14 @@ def test_two_runs_never_hold_one_gpu_and_a_killed_run_frees_its_own(gpu_project,
     wait_until((tmp_path / "busy-2").exists)
     gpu_project.runner["env"]["HOLD"] = "0"
     waiter = gpu_project.start("test", folder=folders[1])
-    wait_until(lambda: list(folders[1].glob("cells/*/test.log")))
-    with pytest.raises(subprocess.TimeoutExpired):
-        waiter.wait(5)
+    assert "Waiting for 1 free GPU.\n" in waiter.stdout
     (tmp_path / "busy-2").rmdir()
     holder.send_signal(signal.SIGKILL)
     finish(holder, -signal.SIGKILL)
     assert finish(waiter).record()["status"] == "passed"
 
 
+@pytest.mark.slow
 def test_many_processes_that_want_different_numbers_of_gpus_never_share_one(gpu_host, tmp_path):
     script = """
 import os, pathlib, random, sys, threading, time
@@ -125,7 +127,7 @@ from wheelgrid.machine.gpus import usable_gpus
 from wheelgrid.machine.host import Machine
 
 rng, shared = random.Random(sys.argv[1]), pathlib.Path(sys.argv[2])
-machine = Machine(os.environ, Runner().changed(gpu_locks=str(shared / "leases")), None, None, None, threading.Event())
+machine = Machine(os.environ, Runner().changed(gpu_locks=str(shared / "leases")), None, None, print, threading.Event())
 gpus = usable_gpus(machine)
 for _ in range(15):
     each = rng.randint(1, 3)
@@ -156,6 +158,8 @@ def test_a_host_that_cannot_test_is_infrastructure_and_a_wheel_without_code_is_a
     gpu_project.runner["env"]["DRIVER_VERSION"] = "12080"
     assert cause(3).startswith("The driver supports CUDA 12, but the cell needs CUDA 13.")
     assert cause(1, gpus=[3]).startswith("The wheel has no code for the Stand-in (architecture 7.5); it holds sm_80.")
+    broken = install_smi(tmp_path / "broken", f"echo '{MISMATCH}'; exit 18")
+    assert MISMATCH in cause(3, env=broken)
     assert used(tmp_path) == []
 
 
@@ -186,3 +190,55 @@ def test_an_engine_without_the_nvidia_toolkit_is_infrastructure(gpu_project, eng
         pytest.skip("this engine has the toolkit")
     result = gpu_project.wheelgrid("run", "--runtime", "docker", code=3)
     assert result.cause().startswith("Docker cannot hand GPUs to a container.")
+
+
+def test_the_drivers_own_errors_and_mig_devices(machine, tmp_path):
+    def found(script, allowed=None):
+        environ, runner = install_smi(tmp_path, script), machine.runner.changed(gpus=allowed)
+        return usable_gpus(replace(machine, environ=environ, runner=runner))
+
+    assert found("echo No devices were found; exit 6") == []
+    with pytest.raises(DriverError, match=MISMATCH):
+        found(f"echo '{MISMATCH}'; exit 18")
+    lost = "echo '0, GPU-a, A100, 8.0, 580.1'; echo '1, GPU-b, A100, [N/A], 580.1'"
+    with pytest.raises(DriverError, match=r"gives \[N/A] as the architecture of GPU 1"):
+        found(lost)
+    assert [gpu.index for gpu in found(lost, ["0"])] == ["0"]
+
+    listing = r"GPU 0: A100 (UUID: GPU-a)\nGPU 1: A100 (UUID: GPU-b)\n  MIG 3g.20gb     Device  0: (UUID: MIG-c)\n"
+    gpus = found(f'[ "$1" != -L ] || exec printf "{listing}"; {lost.replace("[N/A]", "8.0")}')
+    assert [(gpu.uuid, gpu.model) for gpu in gpus] == [("GPU-a", "A100"), ("MIG-c", "A100 MIG 3g.20gb")]
+    assert visible_as([[gpu] for gpu in gpus], renumbered=True) == ["0", "MIG-c"]
+
+
+def test_a_gpu_suite_must_show_that_it_used_its_gpu(gpu_project, tmp_path):
+    on_cpu = "def test_cpu():\n    pass\n"
+    skips = "import pytest\n@pytest.mark.parametrize('n', range(20))\ndef test_gpu(n):\n    pytest.skip({!r})\n"
+    forked = f"{USE_GPU}import os\ndef test_a():\n    os.wait() if os.fork() else (use_gpu(), os._exit(0))\n"
+    files = {
+        "skips": skips.format("CUDA is not available") + on_cpu,
+        "idle": "import ctypes\nctypes.CDLL('libcuda.so.1').cuInit(0)\n" + on_cpu,
+        "fussy": skips.format("needs a GPU of capability 9.0") + USE_GPU + "def test_a():\n    use_gpu()\n",
+        "forked": forked,
+        "native": "import os\ndef test_a():\n    assert not os.system('LD_PRELOAD=libcuda.so.1 sleep 1.5')\n",
+    }
+    gpu_project.write({f"{name}/test_a.py": text for name, text in files.items()})
+    suites = {name: {"paths": [name]} for name in files}
+    # As in Paddle's images, on a host with a newer driver.
+    suites["forked"]["env"] = {"LD_LIBRARY_PATH": "/usr/local/cuda-12/compat:$LD_LIBRARY_PATH"}
+    ended = gpu_project.configure(test={"suites": suites}).wheelgrid("run", code=1).record()["suites"]
+    assert [suite["status"] for suite in ended.values()] == ["error", "failed", "passed", "passed", "passed"]
+    assert ended["skips"]["reason"].startswith("20 of 21 tests found no GPU, though the suite had one")
+    assert "none of its processes used it" in ended["idle"]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("reason", "is_the_hosts"),
+    [
+        *((reason, True) for reason in ("CUDA not available", "requires a GPU", "no cuda device", "GPU only")),
+        *((reason, False) for reason in ("needs 2 GPUs", "requires multiple GPUs", "not ready", "needs sm_90 CUDA")),
+    ],
+)
+def test_which_skips_are_for_want_of_cuda(reason, is_the_hosts):
+    outcomes = [CaseResult(id="a", outcome="passed"), *[CaseResult(id="b", outcome="skipped", message=reason)] * 2]
+    assert [bool(why_unproven(outcomes, used)) for used in (None, True)] == [is_the_hosts] * 2

@@ -1,25 +1,8 @@
-"""Most of these put several suites in one run, since a build costs more than a suite."""
-
 import json
 from xml.etree import ElementTree
 
 from support.project import CELL
-
-PASSES = "def test_passes():\n    pass\n"
-
-
-def run_suites(project, suites, code=1):
-    """`suites` gives each suite's files and keys; its files go in a folder of its name."""
-    tables = {}
-    for name, (files, keys) in suites.items():
-        project.write({f"{name}/{file}": text for file, text in files.items()})
-        tables[name] = {"paths": [name], **keys}
-    result = project.configure(test={"suites": tables}).wheelgrid("run", code=code)
-    return result, result.record()["suites"]
-
-
-def counts(suite):
-    return {kind: number for kind, number in suite["tests"].items() if number}
+from support.suites import PASSES, counts, run_suites
 
 
 def test_nothing_but_tests_that_ran_and_passed_is_a_pass(project):
@@ -66,14 +49,14 @@ def test_a_crash_or_a_hang_is_named_and_the_other_results_are_kept(project):
         project,
         {
             "crash": ({"test_a.py": around("ctypes.string_at(0)")}, {}),
-            "hang": ({"test_a.py": around("time.sleep(9999)")}, {"timeout": 8}),
+            "hang": ({"test_a.py": around("time.sleep(9999)")}, {"timeout": 5}),
             "exits": ({"test_a.py": around("os._exit(0)")}, {"isolate": "file"}),
             "worker": ({"test_a.py": around("os.abort()")}, {"workers": 2}),
             "importing": ({"test_a.py": "import os\nos.abort()", "test_b.py": PASSES, "test_c.py": PASSES}, {}),
         },
     )
     assert result.cause() == "crash/test_a.py::test_bad failed\nthe process crashed by SIGSEGV"
-    assert suites["hang"]["reason"] == "hang/test_a.py::test_bad failed\nthe process hung for more than 8 s"
+    assert suites["hang"]["reason"] == "hang/test_a.py::test_bad failed\nthe process hung for more than 5 s"
     assert suites["importing"]["failed_tests"] == ["importing/test_a.py"]
     assert [counts(suite) for suite in suites.values()] == [{"passed": 2, "failed": 1}] * 5
     junit = ElementTree.parse(result.record_file().with_name("junit.xml"))

@@ -14,6 +14,8 @@ DEFAULT_PREFIX = "default:"
 _EXTENSION = """\
 ARG BASE
 FROM ${BASE}
+ARG BASE
+LABEL wheelgrid.extends=${BASE}
 USER root
 COPY debian.txt /usr/share/wheelgrid/added.txt
 RUN if command -v apt-get; then \\

@@ -114,6 +114,11 @@ class Suite(Stage):
     optional: bool = Field(False, description="Without these GPUs the suite is not run; never on a push.")
     enabled: bool = Field(True, description="false takes the suite away, usually in an override.")
 
+    @property
+    def most_gpus(self) -> int:
+        """The GPUs that one worker leases: enough for any of its files."""
+        return max((self.gpus, *self.gpus_for.values()))
+
 
 class Test(Suite):
     suites: dict[SuiteName, Suite] = Field({}, description="Named suites; each starts from [test]'s keys.")

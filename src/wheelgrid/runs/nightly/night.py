@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from wheelgrid.base.errors import CellError, ConfigError, InfrastructureError
 from wheelgrid.base.files import remove_tree
 from wheelgrid.environment.images import pulled
+from wheelgrid.machine.backoff import Backoff
 from wheelgrid.machine.cache.gc import trim
 from wheelgrid.model.config.matrix import find_matrix_file
 from wheelgrid.model.frameworks import is_exact, read_specifier
@@ -123,7 +124,12 @@ def _test_published(planned: Planned) -> flow.Outcome:
                 if offering:
                     (scratch / cell.id).mkdir()
                     wheels[cell.id] = fetch_last_published(
-                        offering[0], cell, machine.transfer_environ, scratch / cell.id
+                        offering[0],
+                        cell,
+                        machine.transfer_environ,
+                        scratch / cell.id,
+                        backoff=Backoff(stop=machine.stop),
+                        emit=machine.emit,
                     )
                 else:
                     reason = "no [[publish]] entry keeps a latest wheel for it"

@@ -58,9 +58,9 @@ def able_nodes(nodes: Sequence[Node], task: Task, event: EventKind) -> list[Node
         return able
     most = max(node.capacity.gpus for node in able)
     for name, suite in _suites(task.cell).items():
-        if suite.gpus > most and (not suite.optional or event == "push"):
+        if suite.most_gpus > most and (not suite.optional or event == "push"):
             raise InfrastructureError(
-                f"The suite {name} needs {counted(suite.gpus, 'GPU')}, "
+                f"The suite {name} needs {counted(suite.most_gpus, 'GPU')}, "
                 f"and no {arch} Ray node has {f'more than {most}' if most else 'any'}.",
                 "Add a node that has, or leave the tests out with --no-test.",
             )
@@ -92,15 +92,18 @@ def _test_share(node: Node, cell: Cell) -> Share | None:
     free = node.free
     if not free.cores or free.gpus < _least_gpus(cell, node.capacity.gpus):
         return None
-    suites = [suite for suite in _suites(cell).values() if suite.gpus <= node.capacity.gpus]
+    suites = [suite for suite in _suites(cell).values() if suite.most_gpus <= node.capacity.gpus]
     cores = max((suite.workers for suite in suites), default=1)
-    gpus = max((suite.gpus * min(suite.workers, free.gpus // suite.gpus) for suite in suites if suite.gpus), default=0)
+    gpus = max(
+        (suite.most_gpus * min(suite.workers, free.gpus // suite.most_gpus) for suite in suites if suite.most_gpus),
+        default=0,
+    )
     return Share(min(cores, free.cores), gpus=gpus)
 
 
 def _least_gpus(cell: Cell, limit: int) -> int:
     """What it takes to run every suite that `limit` GPUs allow."""
-    return max((suite.gpus for suite in _suites(cell).values() if suite.gpus <= limit), default=0)
+    return max((suite.most_gpus for suite in _suites(cell).values() if suite.most_gpus <= limit), default=0)
 
 
 def _suites(cell: Cell) -> dict[str, Suite]:

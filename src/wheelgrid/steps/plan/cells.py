@@ -76,7 +76,7 @@ def resolve_settings(matrix: Matrix, values: Mapping[str, str], event: str, orig
     merged: dict[str, Any] = {}
     for layer in layers:
         tables = layer.model_dump(mode="json", exclude_unset=True, include=set(Settings.model_fields))
-        merged = _merge(merged, _without_other_address(merged, tables))
+        merged = _merge(merged, _without_alternatives(merged, tables))
     merged["build"] = _fold_extras(merged.get("build", {}))
     test = merged.get("test", {})
     named = test.pop("suites", {}) or ({DEFAULT_SUITE: {}} if test.get("paths") or test.get("command") else {})
@@ -99,12 +99,13 @@ def _merge(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, An
     return merged
 
 
-def _without_other_address(merged: Mapping[str, Any], tables: dict[str, Any]) -> dict[str, Any]:
-    """An override that gives a framework url takes the index away, and the other way round."""
+def _without_alternatives(merged: Mapping[str, Any], tables: dict[str, Any]) -> dict[str, Any]:
+    """An override that gives one of two alternative keys of the framework takes the other away."""
     given = tables.get("framework", {})
-    if "framework" in merged and given.keys() & {"index", "url"}:
-        return {**tables, "framework": {"index": None, "url": None, **given}}
-    return tables
+    for unset in ({"index": None, "url": None}, {"version": "", "version-from": None}):
+        if "framework" in merged and given.keys() & unset.keys():
+            given = {**unset, **given}
+    return {**tables, "framework": given} if given else tables
 
 
 def _fold_extras(stage: Mapping[str, Any]) -> dict[str, Any]:

@@ -61,7 +61,10 @@ class SettingsCheck:
         framework = settings.framework
         if framework.index and framework.url:
             raise self._error("framework", "it has both an index and a url", "Keep one.")
-        if not framework.package and (framework.index or framework.url or framework.version):
+        if framework.version and framework.version_from:
+            raise self._error("framework", "it has both a version and a version-from", "Keep one.")
+        self._paths("framework.version-from", filter(None, [framework.version_from]))
+        if not framework.package and (framework.index or framework.url or framework.version or framework.version_from):
             raise self._error("framework.package", "it is missing", "Name it, such as paddlepaddle-gpu.")
         if framework.package and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", framework.package):
             raise self._error(
@@ -83,6 +86,7 @@ class SettingsCheck:
                     f"{key}.requires", f"'{text}' is not a requirement", "Give each its own string, like 'numpy>=2'."
                 ) from None
             self._good_requirements.add(text)
+        self._paths(f"{key}.requires-from", stage.requires_from)
         if name := next(filter(is_storage_key, stage.env), None):
             raise self._error(f"{key}.env", f"{name} is a storage key", "Give it to the publish job alone.")
 
@@ -90,16 +94,21 @@ class SettingsCheck:
         self._stage(key, suite)
         if not suite.paths and not suite.command:
             raise self._error(key, "it names no tests", "Give it paths or a command.")
-        if suite.command and "WHEELGRID_JUNIT" not in suite.command:
+        if suite.command and not re.search("WHEELGRID_(JUNIT|FILE)", suite.command):
             raise self._error(
                 f"{key}.command",
                 "it has no {junit}, so nothing could show that tests ran",
-                "Have it write a JUnit file there, as with pytest --junitxml={junit}.",
+                "Have it write a JUnit file there, as with pytest --junitxml={junit}, or run each {file} as a script.",
             )
         if suite.command and ("WHEELGRID_FILE" in suite.command) != (suite.isolate == "file"):
             raise self._error(f"{key}.command", '{file} and isolate = "file" go together', "Give both or neither.")
         self._paths(f"{key}.paths", [path.partition("::")[0] for path in suite.paths])
+        if suite.gpus_for and suite.isolate != "file":
+            raise self._error(
+                f"{key}.gpus-for", "only a file's own process can have GPUs of its own", 'Set isolate = "file".'
+            )
         self._paths(f"{key}.when-changed", suite.when_changed)
+        self._paths(f"{key}.coverage-config", filter(None, [suite.coverage_config]))
         self._paths(f"{key}.skip-list", filter(None, [suite.skip_list]))
 
     def _paths(self, key: str, globs: Iterable[str]) -> None:

@@ -1,19 +1,22 @@
 """The plan itself."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
 
 from wheelgrid.base.errors import ConfigError
-from wheelgrid.base.globs import matching
 from wheelgrid.model.config.matrix import Matrix
 from wheelgrid.model.config.selector import AXES
-from wheelgrid.model.config.settings import CellSettings
+from wheelgrid.model.config.settings import Framework
 from wheelgrid.model.event import Event
+from wheelgrid.model.frameworks import framework_named
 from wheelgrid.model.records import Cell, Plan
 from wheelgrid.model.templates import cell_values
 from wheelgrid.source.changes import Changes
 from wheelgrid.source.state import Snapshot
 from wheelgrid.steps.plan.cells import expand_axes, resolve_settings, select
 from wheelgrid.steps.plan.checks import SettingsCheck
+from wheelgrid.steps.plan.gating import suites_left_out
 from wheelgrid.steps.plan.publications import check_bucket_url, plan_publication
 
 
@@ -25,8 +28,10 @@ def make_plan(
     changes: Changes,
     globs: Sequence[str] = (),
     image_pins: Mapping[str, str] = {},
+    checkout: Path = Path(),
+    lock_file: str | None = None,
 ) -> Plan:
-    """`origin` is the matrix file's name, for messages and for the plan."""
+    """The event's cells with their settings. `origin` and `lock_file` are paths from the checkout's root."""
     source = snapshot.source
     branch = event.ref_name or source.branch or "HEAD"
     values = {
@@ -37,12 +42,14 @@ def make_plan(
     if matrix.cache:
         check_bucket_url(matrix.cache.url, matrix.cache.endpoint, f"{origin}: cache.url")
     check = SettingsCheck(snapshot, origin)
+    with_version = cache(partial(_with_version, checkout))
     cells = []
     for cell_id in ids:
         settings = resolve_settings(matrix, values[cell_id], event.kind, origin)
         check(settings)
+        settings = settings.changed(framework=with_version(settings.framework))
         axes = {axis: getattr(settings, axis) for axis in AXES}
-        left_out = _suites_left_out(settings, changes, origin)
+        left_out = suites_left_out(settings, changes, filter(None, (origin, lock_file)))
         cells.append(Cell(id=cell_id, settings=settings, suites_left_out=left_out, **axes))
     gated = any(suite.when_changed for cell in cells for suite in cell.settings.test.suites.values())
     pushed = {cell_id: values[cell_id] for cell_id in by_event["push"]}
@@ -73,12 +80,10 @@ def select_cells(ids: Sequence[str], globs: Sequence[str], event: str) -> tuple[
     return select(ids, globs or ["*"], f"--cell, among the cells of a {event} run")
 
 
-def _suites_left_out(settings: CellSettings, changes: Changes, matrix_file: str) -> dict[str, str]:
-    if changes.doubt or matrix_file in changes.files:
-        return {}
-    return {
-        name: f"no changed file matches {', '.join(suite.when_changed)}"
-        for name, suite in settings.test.suites.items()
-        # A suite whose own tests changed runs too.
-        if suite.when_changed and not matching([*suite.when_changed, *suite.paths], changes.files)
-    }
+def _with_version(checkout: Path, framework: Framework) -> Framework:
+    if not framework.version_from:
+        return framework
+    from wheelgrid.packages.project import specifier_in
+
+    names = framework_named(framework.package).distributions
+    return framework.changed(version=specifier_in(checkout / framework.version_from, names))

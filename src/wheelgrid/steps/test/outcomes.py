@@ -21,6 +21,10 @@ class CaseResult(Value):
     message: str = ""
     where: str = ""
     text: str = ""
+    # Under a launcher, the rank that failed.
+    rank: str | None = None
+    # Of a script that failed, and gave no other reason.
+    exit_code: int = 0
     properties: dict[str, object] = {}
 
 

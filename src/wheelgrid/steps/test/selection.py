@@ -15,6 +15,10 @@ from wheelgrid.model.config.settings import Suite
 @dataclass(frozen=True)
 class Selection:
     paths: list[str]
+    # For a folder or glob that must become test files, all the files that it covers. pytest chooses among them.
+    search: dict[str, list[str]]
+    excluded: list[str]
+    gpus_by_file: dict[str, int]
     skipped_files: list[str]
     # Entries that name tests, and so can be checked only against what pytest collects.
     skipped_tests: list[str]
@@ -23,18 +27,18 @@ class Selection:
 
 
 def select_tests(suite: Suite, source: Path, files: Sequence[str]) -> Selection:
-    paths = []
+    """Applies the suite's paths, exclusions and skip list to the checkout's files."""
+    excluded, paths, search = set(matching(suite.exclude, files)), [], {}
+    kept = [file for file in files if file not in excluded]
     for written in suite.paths:
         path, separator, inner = written.partition("::")
-        whole_files = suite.isolate == "file" or "*" in path or "?" in path
-        if whole_files and not separator and posixpath.normpath(path) not in files:
-            found = _test_files(matching([path], files))
-            if not found:
-                raise CellError(f"'{written}' holds no test_*.py or *_test.py file.", "Correct the suite's paths.")
-            paths += found
-        else:
-            paths.append(posixpath.normpath(path) + separator + inner)
-    within = set(matching([path.partition("::")[0] for path in paths], files))
+        name = posixpath.normpath(path)
+        if (suite.isolate == "file" or "*" in path or "?" in path) and not separator and name not in files:
+            search[name] = matching([path], kept)
+        if name not in excluded:
+            paths.append(name + separator + inner)
+    within = set(matching([path.partition("::")[0] for path in suite.paths], kept))
+    by_file = {file: n for glob, n in reversed(suite.gpus_for.items()) for file in matching([glob], within)}
     skipped_files, skipped_tests, expected = set(), [], []
     for entry in _read_skip_list(source, suite.skip_list):
         path, separator, _ = entry.partition("::")
@@ -50,6 +54,9 @@ def select_tests(suite: Suite, source: Path, files: Sequence[str]) -> Selection:
             skipped_files.update(named)
     return Selection(
         [path for path in dict.fromkeys(paths) if path not in skipped_files],
+        search,
+        sorted(excluded),
+        by_file,
         sorted(skipped_files & within),
         skipped_tests,
         [entry for entry, named in expected if (within - skipped_files).intersection(named)],

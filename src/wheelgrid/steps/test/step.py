@@ -8,7 +8,7 @@ from wheelgrid.base.files import copy_atomically, sha256_of_file, write_atomical
 from wheelgrid.base.words import counted
 from wheelgrid.environment.context import Run
 from wheelgrid.environment.workdir import open_workdir
-from wheelgrid.machine.gpus import usable_gpus
+from wheelgrid.machine.gpus import DriverError, Gpu, usable_gpus
 from wheelgrid.machine.retries import with_retries
 from wheelgrid.machine.steplog import StepLog
 from wheelgrid.model.records import Cell, CellRecord, Pin, Status, SuiteResult
@@ -19,31 +19,38 @@ _FIND_A_GPU = "Run `wheelgrid test` on a GPU host."
 
 
 def test_wheel(run: Run, cell: Cell, record: CellRecord, framework: Pin | None, log: StepLog) -> CellRecord:
+    """Runs each of the cell's suites, and returns the record with their verdict."""
     suites, folder = cell.settings.test.suites, run.folder.cell_folder(cell.id)
     if not suites:
         raise CellError("The matrix names no tests, so nothing proves this wheel.", "Set test.paths, or use --no-test.")
     wheel = run.folder.wheel_file(record)
     if not record.wheel or not wheel.is_file() or sha256_of_file(wheel) != record.wheel.sha256:
         raise CellError(f"{wheel.name} is missing, or is not the wheel that was built.", "Build the cell again.")
-    gpus = usable_gpus(run.machine) if any(suite.gpus for suite in suites.values()) else []
+    gpus: list[Gpu] = []
+    broken = None
+    try:
+        gpus = usable_gpus(run.machine) if any(suite.most_gpus for suite in suites.values()) else []
+    except DriverError as error:
+        broken = error
+    imported: set[object] = set()
     runs: dict[str, SuiteRun] = {}
     with ExitStack() as stack:
         workdir = cache(lambda: stack.enter_context(open_workdir(run, cell, framework, log)))
         for name, suite in suites.items():
             log.say(f"==== Suite {name}")
-            lack = f"needs {counted(suite.gpus, 'GPU')}, and this host has {len(gpus) or 'none'} to use"
+            lack = f"needs {counted(suite.most_gpus, 'GPU')}, and this host has {len(gpus) or 'none'} to use"
             try:
                 if reason := cell.suites_left_out.get(name):
                     runs[name] = SuiteRun(SuiteResult(status="not run", reason=reason))
-                elif len(gpus) >= suite.gpus:
-                    once = partial(run_suite, workdir(), record, name, gpus)
+                elif len(gpus) >= suite.most_gpus:
+                    once = partial(run_suite, workdir(), record, name, gpus, imported)
                     runs[name] = with_retries(run.machine, cell.id, log, once)
                     if (coverage := workdir().folder / "coverage" / "coverage.xml").exists():
                         copy_atomically(coverage, folder / coverage.name)
                 elif suite.optional and run.plan.event != "push":
-                    runs[name] = SuiteRun(SuiteResult(status="not run", reason=lack))
+                    runs[name] = SuiteRun(SuiteResult(status="not run", reason=broken.problem if broken else lack))
                 else:
-                    raise InfrastructureError(f"The suite {name} {lack}.", _FIND_A_GPU)
+                    raise broken or InfrastructureError(f"The suite {name} {lack}.", _FIND_A_GPU)
             except CellError as error:
                 runs[name] = SuiteRun(SuiteResult(status="failed", reason=str(error)))
             except InfrastructureError as error:

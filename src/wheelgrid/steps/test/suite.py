@@ -1,23 +1,28 @@
 """Running one suite, and judging it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
-from wheelgrid.base.errors import CellError
+from wheelgrid.base.errors import CellError, InfrastructureError
 from wheelgrid.base.files import write_atomically
 from wheelgrid.base.globs import member_matches
+from wheelgrid.causes import explain_text
 from wheelgrid.environment.workdir import Work, WorkDir
 from wheelgrid.inside.test_tasks import RunSuite
-from wheelgrid.machine.gpus import Gpu, lease
+from wheelgrid.machine.gpus import CUDA_VARIABLES, Gpu, lease, visible_as
 from wheelgrid.model.axes import cuda_major, target_runs_on
 from wheelgrid.model.config.settings import Suite
 from wheelgrid.model.frameworks import framework_named
 from wheelgrid.model.records import CellRecord, SuiteResult
+from wheelgrid.model.stored import Value
 from wheelgrid.model.wheelfile import top_level_modules
 from wheelgrid.packages.resolve import requirements_text
 from wheelgrid.source.copy import files_in
 from wheelgrid.steps.test import benchmark
+from wheelgrid.steps.test.artifacts import keeping_artifacts
+from wheelgrid.steps.test.as_user import import_as_user, waived
+from wheelgrid.steps.test.gpu_use import why_unproven
 from wheelgrid.steps.test.outcomes import CaseResult, count
 from wheelgrid.steps.test.selection import Selection, select_tests
 
@@ -30,32 +35,64 @@ class SuiteRun:
     loose_skips: dict[str, bool] = field(default_factory=dict)
 
 
-def run_suite(workdir: WorkDir, record: CellRecord, name: str, gpus: Sequence[Gpu]) -> SuiteRun:
+class _Report(Value):
+    """What `inside.testing.run_suite` returns."""
+
+    outcomes: list[CaseResult]
+    problems: list[str]
+    skip_entries_used: list[str]
+    empty_paths: list[str]
+    unexplained_exit: int
+    used_gpu: bool | None
+
+
+def run_suite(workdir: WorkDir, record: CellRecord, name: str, gpus: Sequence[Gpu], imported: set[object]) -> SuiteRun:
+    """Runs and judges one suite. `imported` remembers where the wheel has already been imported as by a user."""
     suite, run = record.settings.test.suites[name], workdir.run
     selection = select_tests(suite, workdir.source, files_in(workdir.source))
     if suite.paths and not selection.paths:
-        raise CellError("The skip list takes out every test.", "A suite that runs nothing proves nothing.")
+        raise CellError("The skip list or exclude takes out every test.", "A suite that runs nothing proves nothing.")
     able = _gpus_with_code(record, suite, gpus)
-    with lease(run.machine, able, suite.gpus, suite.workers) as groups:
-        report, _ = workdir.do(_work(workdir, record, name, selection, groups))
-    outcomes = [CaseResult.model_validate(_cleaned(workdir, outcome)) for outcome in report["outcomes"]]
-    outcomes += [CaseResult(id=file, outcome="skipped", message="in the skip list") for file in selection.skipped_files]
+    kept = run.folder.cell_folder(record.id) / "artifacts" / name
+    with (
+        lease(run.machine, able, suite.most_gpus, suite.workers) as groups,
+        keeping_artifacts(suite.artifacts, workdir.source, kept, run.machine.redact),
+    ):
+        report = _Report.model_validate(_cleaned(workdir, _perform(workdir, record, name, selection, groups, imported)))
+    outcomes = [_with_cause(outcome) for outcome in report.outcomes]
     models = tuple(gpu.model for group in groups for gpu in group)
     no_baseline = None
     if suite.baseline:
         outcomes, no_baseline = _compare(workdir, name, suite, outcomes, models[0] if models else "cpu")
-    problem = _problem(workdir, suite, selection, report, outcomes)
-    excused = not problem and no_baseline and suite.optional and run.plan.event != "push"
+    unproven = None
+    if models and record.settings.cuda != "cpu" and not run.options.only_tests:
+        unproven = why_unproven(outcomes, report.used_gpu)
+    outcomes += [CaseResult(id=file, outcome="skipped", message="in the skip list") for file in selection.skipped_files]
+    problem = _fault(workdir, report, outcomes)
+    if not problem and not isinstance(unproven, InfrastructureError):
+        problem = _gap(suite, selection, report, outcomes, narrowed=bool(run.options.only_tests))
+    shortfall = str(unproven) if unproven else no_baseline
+    status: Literal["passed", "failed", "error", "not run"] = "failed" if problem else "passed"
+    if shortfall and not problem:
+        excused = suite.optional and run.plan.event != "push"
+        status = "not run" if excused else "error" if isinstance(unproven, InfrastructureError) else "failed"
     result = SuiteResult(
-        status="not run" if excused else "failed" if problem or no_baseline else "passed",
-        reason=problem or no_baseline,
+        status=status,
+        reason=problem or shortfall,
         tests=count(outcomes),
         failed_tests=tuple(outcome.id for outcome in outcomes if outcome.outcome == "failed"),
         flaky_tests=tuple(outcome.id for outcome in outcomes if outcome.flaky),
-        gpus=models,
+        gpus=() if unproven else models,
     )
-    loose = {entry: entry in report["skip_entries_used"] for entry in selection.skipped_tests if "::" not in entry}
+    loose = {entry: entry in report.skip_entries_used for entry in selection.skipped_tests if "::" not in entry}
     return SuiteRun(result, outcomes, loose)
+
+
+def _with_cause(outcome: CaseResult) -> CaseResult:
+    """A script that only exited badly has its cause in its output."""
+    if not outcome.exit_code:
+        return outcome
+    return outcome.changed(message=" ".join(explain_text(outcome.text, outcome.exit_code).text.splitlines()))
 
 
 def _cleaned(workdir: WorkDir, value: object) -> object:
@@ -71,7 +108,7 @@ def _gpus_with_code(record: CellRecord, suite: Suite, gpus: Sequence[Gpu]) -> li
     narrowed = record.settings.audit.library_archs
     general = [found for member, found in code.items() if not any(member_matches(member, glob) for glob in narrowed)]
     able = [gpu for gpu in gpus if all(any(target_runs_on(t, gpu.capability) for t in targets) for targets in general)]
-    if len(able) < suite.gpus:
+    if len(able) < suite.most_gpus:
         gpu = next(gpu for gpu in gpus if gpu not in able)
         held = ", ".join(sorted({target for targets in general for target in targets}))
         raise CellError(
@@ -81,34 +118,56 @@ def _gpus_with_code(record: CellRecord, suite: Suite, gpus: Sequence[Gpu]) -> li
     return able
 
 
-def _work(workdir: WorkDir, record: CellRecord, name: str, selection: Selection, groups: list[list[Gpu]]) -> Work:
+def _perform(
+    workdir: WorkDir,
+    record: CellRecord,
+    name: str,
+    selection: Selection,
+    groups: list[list[Gpu]],
+    imported: set[object],
+) -> dict[str, Any]:
     run, cell, suite = workdir.run, workdir.cell, record.settings.test.suites[name]
     environment, wheel = run.lock.cells[cell.id].suites[name], run.folder.wheel_file(record)
     dependencies = record.dependencies.get(name, ())
     every = dict.fromkeys((*environment.packages, *dependencies))
     write_atomically(wheel.with_name(f"requirements-test-{name}.txt"), requirements_text(workdir.framework, every))
-    leased = sorted((gpu for group in groups for gpu in group), key=lambda gpu: int(gpu.index))
-    # A container numbers the GPUs that it is given from 0.
-    numbers = {gpu: str(n) if run.runtime.isolated else gpu.index for n, gpu in enumerate(leased)}
-    modules = top_level_modules(wheel)
-    sees_gpus = record.framework and record.framework.cuda
+    modules, sees_gpus = top_level_modules(wheel), record.framework and record.framework.cuda
     task = RunSuite(
-        **suite.model_dump(
-            by_alias=False,
-            include={"command", "isolate", "workers", "markers", "args", "timeout", "retries", "coverage"},
-        ),
+        gpu_groups=visible_as(groups, renumbered=run.runtime.isolated),
+        cuda_major=0 if cell.cuda == "cpu" else int(cuda_major(cell.cuda)),
+        imports=modules if suite.imports is None else suite.imports,
+        gpu_count=framework_named(cell.settings.framework.package).gpu_count if sees_gpus else None,
         paths=selection.paths,
+        search=selection.search,
+        excluded=selection.excluded,
         skipped_files=selection.skipped_files,
         skipped_tests=selection.skipped_tests,
         only=run.options.only_tests,
+        command=suite.command,
+        isolate=suite.isolate == "file",
+        workers=suite.workers,
+        gpus=suite.gpus,
+        gpus_by_file=selection.gpus_by_file,
+        markers=suite.markers,
+        args=suite.args,
+        timeout=suite.timeout,
+        retries=suite.retries,
+        coverage=suite.coverage,
+        coverage_config=suite.coverage_config,
         modules=modules,
-        imports=modules if suite.imports is None else suite.imports,
-        gpu_groups=[",".join(numbers[gpu] for gpu in group) for group in groups],
-        gpu_count=framework_named(cell.settings.framework.package).gpu_count if sees_gpus else None,
-        cuda_major=0 if cell.cuda == "cpu" else int(cuda_major(cell.cuda)),
+        waived_modules=waived(cell.settings.audit, "undeclared-import"),
     )
-    variables = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    return Work(task, suite, environment, variables, run.options.shell == "test", dependencies, wheel, gpus=leased)
+    leased = [gpu for group in groups for gpu in group]
+    work = Work(task, suite, environment, CUDA_VARIABLES, run.options.shell == "test", dependencies, wheel, gpus=leased)
+    own = tuple(module for module in task.imports if any(f"{module}.".startswith(f"{top}.") for top in modules))
+    place = (environment.image, dependencies, own)
+    if own and not work.shell and "*" not in task.waived_modules:
+        if place not in imported and import_as_user(workdir, work, task, own):
+            imported.add(place)
+        # Importing a framework takes seconds, and the tests will do it again.
+        if place in imported and own == tuple(task.imports):
+            work = replace(work, task=replace(task, imports=()))
+    return workdir.do(work)[0]
 
 
 def _compare(
@@ -126,30 +185,35 @@ def _compare(
     return benchmark.judge(outcomes, baseline.seconds[model], suite.tolerance), None
 
 
-def _problem(
-    workdir: WorkDir, suite: Suite, selection: Selection, report: dict[str, Any], outcomes: Sequence[CaseResult]
-) -> str | None:
-    counts, narrowed = count(outcomes), workdir.run.options.only_tests
+def _fault(workdir: WorkDir, report: _Report, outcomes: Sequence[CaseResult]) -> str | None:
+    """What went wrong in the tests that ran."""
     if failed := [outcome for outcome in outcomes if outcome.outcome == "failed"]:
         first, more = failed[0], f" (and {len(failed) - 1} more)" if len(failed) > 1 else ""
-        return f"{first.id} failed{more}\n{first.where + ': ' if first.where else ''}{first.message[:300]}".strip()
-    if report["problems"]:
-        return workdir.clean(report["problems"][0])
-    if report["unexplained_exit"]:
-        raise workdir.failure(report["unexplained_exit"])
-    if narrowed and not report["outcomes"]:
+        rank, where = f" on rank {first.rank}" if first.rank else "", f"{first.where}: " if first.where else ""
+        return f"{first.id} failed{rank}{more}\n{where}{first.message[:300]}".strip()
+    if report.problems:
+        return report.problems[0]
+    if report.unexplained_exit:
+        raise workdir.failure(report.unexplained_exit)
+    return None
+
+
+def _gap(
+    suite: Suite, selection: Selection, report: _Report, outcomes: Sequence[CaseResult], *, narrowed: bool
+) -> str | None:
+    """What was asked for, and did not run."""
+    if narrowed and not report.outcomes:
         return None
-    if not counts.passed + counts.flaky:
-        skipped = [outcome for outcome in outcomes if outcome.outcome == "skipped"]
-        if skipped:
-            return f"All {len(skipped)} tests were skipped, which proves nothing.\nThe first: {skipped[0].message}"
+    if not any(outcome.outcome == "passed" for outcome in outcomes):
+        if outcomes:
+            return f"All {len(outcomes)} tests were skipped, which proves nothing.\nThe first: {outcomes[0].message}"
         return "No test was collected.\nCheck the suite's paths and markers, or that its command writes {junit}."
     if narrowed:
         return None
-    if unused := [entry for entry in selection.expected_skips if entry not in report["skip_entries_used"]]:
+    if unused := [entry for entry in selection.expected_skips if entry not in report.skip_entries_used]:
         return f"{suite.skip_list}: '{unused[0]}' matches no test.\nCorrect it, or take it out."
     filtered = suite.command or suite.markers or suite.args
-    for path in (p for p in report["empty_paths"] if p in suite.paths and p != "." and not filtered):
+    for path in (path for path in report.empty_paths if path != "." and not filtered):
         if not any(file.startswith(path) for file in selection.skipped_files):
             return f"'{path}' holds no test.\nCorrect the suite's paths."
     return None

@@ -1,0 +1,82 @@
+"""For `doctor --gpu`: building a tiny kernel, and running it through the driver's own API."""
+
+from __future__ import annotations
+
+import shutil
+import subprocess
+from pathlib import Path
+
+from .preflight import check_driver
+from .test_tasks import ProbeGpu
+from .workspace import ProblemError, Result, Workspace
+
+_SOURCE = 'extern "C" __global__ void squares(unsigned *out) { out[threadIdx.x] = threadIdx.x * threadIdx.x; }\n'
+# The same kernel, for the driver to compile where there is no nvcc.
+PTX = """\
+.version 6.3
+.target sm_{target}
+.address_size 64
+.visible .entry squares(.param .u64 out) {{
+  .reg .u32 index, square;
+  .reg .u64 base, offset;
+  ld.param.u64 base, [out];
+  cvta.to.global.u64 base, base;
+  mov.u32 index, %tid.x;
+  mul.lo.u32 square, index, index;
+  mul.wide.u32 offset, index, 4;
+  add.u64 base, base, offset;
+  st.global.u32 [base], square;
+  ret;
+}}
+"""
+_LAUNCH = """\
+import sys
+from ctypes import *
+driver = CDLL("libcuda.so.1")
+def call(name, *arguments):
+    if status := getattr(driver, name)(*arguments):
+        text = c_char_p()
+        driver.cuGetErrorName(status, byref(text))
+        sys.exit(f"{name} failed with {(text.value or b'CUDA error').decode()} ({status}).")
+device, context, module, kernel, memory = c_int(), c_void_p(), c_void_p(), c_void_p(), c_uint64()
+squares = (c_uint32 * 32)()
+call("cuInit", 0)
+call("cuDeviceGet", byref(device), 0)
+call("cuDevicePrimaryCtxRetain", byref(context), device)
+call("cuCtxSetCurrent", context)
+call("cuModuleLoadData", byref(module), open(sys.argv[1], "rb").read() + bytes(1))
+call("cuModuleGetFunction", byref(kernel), module, b"squares")
+call("cuMemAlloc_v2", byref(memory), c_size_t(sizeof(squares)))
+call("cuLaunchKernel", kernel, 1, 1, 1, 32, 1, 1, 0, None, (c_void_p * 1)(addressof(memory)), None)
+call("cuCtxSynchronize")
+call("cuMemcpyDtoH_v2", squares, memory, c_size_t(sizeof(squares)))
+if list(squares) != [n * n for n in range(32)]:
+    sys.exit(f"The kernel ran, but computed {list(squares)[:4]} in place of [0, 1, 4, 9].")
+"""
+
+
+def run_kernel(workspace: Workspace[ProbeGpu]) -> Result:
+    """Runs the kernel on the one leased GPU, and says what compiled it."""
+    check_driver(workspace, workspace.task)
+    image, compiler = _build(workspace)
+    try:
+        command = [workspace.python, "-c", _LAUNCH, str(image)]
+        ended = subprocess.run(command, env=workspace.env, capture_output=True, errors="replace", timeout=120)
+    except subprocess.TimeoutExpired:
+        raise ProblemError("The kernel did not end within two minutes.", infrastructure=True) from None
+    if ended.returncode:
+        said = ended.stderr.strip().rpartition("\n")[2] or f"The process ended with code {ended.returncode}."
+        raise ProblemError(f"{said} It was compiled by {compiler}.", infrastructure=True)
+    return {"compiler": compiler}
+
+
+def _build(workspace: Workspace[ProbeGpu]) -> tuple[Path, str]:
+    env, home, target = workspace.env, workspace.root / "home", workspace.task.capability.replace(".", "")
+    (home / "kernel.cu").write_text(_SOURCE)
+    if nvcc := shutil.which("nvcc", path=f"{env.get('CUDA_HOME', '')}/bin:{env['PATH']}:/usr/local/cuda/bin"):
+        command = [nvcc, "-cubin", f"-arch=sm_{target}", "kernel.cu", "-o", "kernel.cubin"]
+        # An nvcc that is too old or too new for this GPU says nothing against the GPU.
+        if not subprocess.run(command, cwd=home, env=env).returncode:
+            return home / "kernel.cubin", nvcc
+    (home / "kernel.ptx").write_text(PTX.format(target=min(int(target), 75)))
+    return home / "kernel.ptx", "the driver, from PTX"

@@ -1,0 +1,62 @@
+"""Reading the JUnit files of a suite's own command, also one that the command overwrites."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+Outcome = dict[str, Any]
+# Before each command of bash, so that a loop's next run cannot overwrite a report that has not been read.
+KEEP_EACH_REPORT = (
+    """set -T; trap '[ ! -s "$WHEELGRID_JUNIT" ] """
+    """|| cp "$WHEELGRID_JUNIT" "$WHEELGRID_JUNIT-$(cksum <"$WHEELGRID_JUNIT")" || :' DEBUG; """
+)
+# What googletest and CTest write as a case's status or result.
+_NOT_RUN = {"notrun", "disabled", "suppressed", "skipped"}
+_FAILED = {"fail", "failed", "failure", "error"}
+
+
+class JunitFiles:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._seen: set[tuple[Path, int, int]] = set()
+        self._outcomes: list[Outcome] = []
+        self._problems: list[str] = []
+        self.found = False
+
+    def read(self, *, final: bool = False) -> tuple[list[Outcome], list[str]]:
+        """The outcomes and problems of every version of the files so far. Until `final`, a file may be half written."""
+        for path in sorted(self._folder.glob("junit.xml*")):
+            try:
+                status = path.stat()
+                if final or (path, status.st_size, status.st_mtime_ns) not in self._seen:
+                    self._seen.add((path, status.st_size, status.st_mtime_ns))
+                    self._take(ElementTree.parse(path).getroot())
+            except (ElementTree.ParseError, OSError) as error:
+                if final and not path.name.startswith("junit.xml-"):
+                    self._problems.append(f"The command's JUnit file is not XML: {error}.")
+        return self._outcomes, self._problems
+
+    def _take(self, root: ElementTree.Element) -> None:
+        self.found = True
+        outcomes = [_outcome(case) for case in root.iter("testcase")]
+        self._outcomes += outcomes
+        counted = (suite.get(key, "0") for suite in root.iter("testsuite") for key in ("failures", "errors"))
+        if any(count.strip("0") for count in counted) and all(o["outcome"] != "failed" for o in outcomes):
+            self._problems.append("The command's JUnit file counts a failure outside any test.\nSee the log.")
+
+
+def _outcome(case: ElementTree.Element) -> Outcome:
+    failure = next((child for child in case if child.tag in ("failure", "error")), None)
+    note = failure if failure is not None else case.find("skipped")
+    states = {case.get(key, "").lower() for key in ("status", "result")}
+    failed = failure is not None or states & _FAILED
+    return {
+        "id": "::".join(filter(None, (case.get("classname"), case.get("name")))),
+        "outcome": "failed" if failed else "skipped" if note is not None or states & _NOT_RUN else "passed",
+        "seconds": case.get("time"),
+        "message": "" if note is None else note.get("message", "").partition("\n")[0],
+        "text": "" if note is None else (note.text or "")[-20_000:],
+        "properties": {p.get("name"): p.get("value") for p in case.iter("property")},
+    }

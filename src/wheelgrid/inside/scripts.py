@@ -1,0 +1,59 @@
+"""Judging a test that is a script: by its exit code, and by what unittest or pytest counted in its processes."""
+
+from __future__ import annotations
+
+import ast
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from .attempt import Attempt
+from .junit import Outcome
+
+_NO_TESTS = 5
+# How Paddle's launcher and torchrun name the first rank that failed.
+_FAILED_RANK = re.compile(r"Container rank ([0-9]+) status failed|Root Cause[\s\S]*?rank +: ([0-9]+)")
+_RUNNERS = {"main", "run", "run_tests", "globals", "locals", "vars"}
+
+
+def judge_script(name: str, path: Path, ran: Attempt, timeout: int) -> Outcome:
+    """The one outcome of the file, whatever the number of its tests and ranks."""
+    tests = [*ran.outcomes.values()]
+    tests += [{**e, "outcome": e["event"].partition("-")[2]} for e in ran.events if e["event"].startswith("unittest-")]
+    failures = [test for test in tests if test["outcome"] == "failed"]
+    failures += ran.of_kind("exception") if ran.exit_code else []
+    counted = bool(tests or ran.of_kind("session"))
+    passed = any(test["outcome"] == "passed" for test in tests)
+
+    if failures:
+        # The other ranks often fail only because the first one is gone.
+        first = min(failures, key=lambda failure: failure["time"])
+        details = {key: first.get(key) or "" for key in ("where", "message")}
+        return _failed(name, ran, first["rank"], **details)
+    if ran.timed_out:
+        return _failed(name, ran, None, message=f"the process hung for more than {timeout} s")
+    if ran.exit_code and not (counted and not passed and ran.exit_code == _NO_TESTS):
+        named = _FAILED_RANK.search(ran.tails[None])
+        return _failed(name, ran, named and (named[1] or named[2]), exit_code=ran.exit_code)
+    if skips := [test for test in tests if test["outcome"] == "skipped" and not passed]:
+        return {"id": name, "outcome": "skipped", "message": skips[0]["message"]}
+    if counted and not passed:
+        return _failed(name, ran, None, message="unittest or pytest counted no test in it")
+    if not counted and _never_calls_its_tests(path):
+        return _failed(name, ran, None, message="it defines tests, but runs none of them as a script")
+    return {"id": name, "outcome": "passed"}
+
+
+def _failed(name: str, ran: Attempt, rank: str | None, **details: object) -> Outcome:
+    return {"id": name, "outcome": "failed", "rank": rank, "text": ran.tails.get(rank, ran.tails[None]), **details}
+
+
+def _never_calls_its_tests(path: Path) -> bool:
+    with suppress(SyntaxError, ValueError, OSError, RecursionError):
+        nodes = list(ast.walk(ast.parse(path.read_bytes())))
+        tests = {node.name for node in nodes if isinstance(node, ast.FunctionDef) and node.name.startswith("test")}
+        named = {node.id for node in nodes if isinstance(node, ast.Name)}
+        named |= {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+        has_main = "__name__" in named and named & _RUNNERS
+        return bool(tests) and not tests & named and not has_main
+    return False

@@ -1,0 +1,54 @@
+"""Importing the wheel as its user would: with only its declared requirements and the framework."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from wheelgrid.base.errors import CellError
+from wheelgrid.base.words import listing
+from wheelgrid.environment.workdir import Work, WorkDir
+from wheelgrid.inside.test_tasks import ImportAsUser, RunSuite
+from wheelgrid.model.config.settings import Audit
+from wheelgrid.model.frameworks import framework_named
+
+_TOOLKIT_ADVICE = "Require NVIDIA's wheel of it and load that, link it statically, or waive toolkit-library in [audit]."
+
+
+def waived(audit: Audit, code: str) -> list[str]:
+    """The globs of the waivers for this code."""
+    return [glob or "*" for name, _, glob in (waiver.partition(":") for waiver in audit.waivers) if name == code]
+
+
+def import_as_user(workdir: WorkDir, suite_work: Work, task: RunSuite, imports: Sequence[str]) -> bool:
+    """Imports the modules in the suite's image and on its GPUs. False if it fails and that is waived."""
+    settings = workdir.cell.settings
+    keep_toolkit = bool(waived(settings.audit, "toolkit-library"))
+    given = framework_named(settings.framework.package).undeclared_requires
+    work = replace(
+        suite_work,
+        task=ImportAsUser(task.gpu_groups, task.cuda_major, imports, task.gpu_count, keep_toolkit),
+        stage=suite_work.stage.changed(before=()),
+        environment=suite_work.environment.changed(
+            packages=[p for p in suite_work.environment.packages if p.name in given]
+        ),
+    )
+    workdir.log.say("Importing the wheel with only its declared requirements.")
+    try:
+        libraries = workdir.do(work)[0]["toolkit_libraries"]
+    except CellError as error:
+        cause = str(error).partition("\n")[0]
+        missing = re.search(r"No module named '([^'.]+)", cause)
+        if missing and not any(module.partition(".")[0] == missing[1] for module in task.modules):
+            if any(fnmatchcase(missing[1], glob) for glob in task.waived_modules):
+                return False
+            advice = f"The wheel imports {missing[1]}, but does not require it. Add it to the package's dependencies"
+            raise CellError(cause, f"{advice}, or waive undeclared-import in [audit].") from error
+        if re.search(r"lib(cu(?!da\.)|nv(?!idia)|nccl|npp)\S*: cannot open shared object", cause):
+            raise CellError(cause, _TOOLKIT_ADVICE) from error
+        raise
+    if libraries:
+        raise CellError(
+            f"Importing the wheel loads {listing(libraries)} from the image's CUDA toolkit.", _TOOLKIT_ADVICE
+        )
+    return True

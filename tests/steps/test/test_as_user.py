@@ -1,0 +1,47 @@
+"""A wheel that passes must work for a user who has only its declared requirements."""
+
+from support.suites import counts, run_suites
+from support.wheels import make_wheel
+
+
+def test_an_import_that_only_the_test_tools_satisfy_fails(project):
+    project.edit("tiny/__init__.py", "from tiny", "import packaging\nfrom tiny")
+    failed = project.wheelgrid("run", code=1)
+    assert "tiny/__init__.py:1: ModuleNotFoundError: No module named 'packaging'" in failed.cause()
+    assert "The wheel imports packaging, but does not require it." in failed.cause()
+
+    waiver = {"code": "undeclared-import", "member": "pack*", "reason": "The host application brings it."}
+    project.configure(audit={"waive": [waiver]}).wheelgrid("test", "--wheel", failed.wheel())
+    project.configure(audit=None).edit("pyproject.toml", '["tinyfw"]', '["tinyfw", "packaging"]').wheelgrid("run")
+
+
+def test_a_library_that_only_the_toolkit_has_is_not_there_for_the_import(cuda_project):
+    cuda_project.edit("tiny/__init__.py", "from tiny", "import ctypes\nctypes.CDLL('libcudart.so.13')\nfrom tiny")
+    failed = cuda_project.wheelgrid("run", code=1)
+    assert "libcudart.so.13" in failed.cause() and "waive toolkit-library" in failed.cause()
+    waiver = {"code": "toolkit-library", "reason": "Our users have the toolkit."}
+    cuda_project.configure(audit={"waive": [waiver]}).wheelgrid("test", "--wheel", failed.wheel())
+
+
+def test_the_wheels_code_cannot_import_from_the_checkout(project, index):
+    lazy = """
+        import importlib
+
+        def load(name):
+            return importlib.import_module(name).WHERE
+        """
+    make_wheel(index.folder, "declared", "1", {"declared.py": "WHERE = 'installed'\n"})
+    beside = {f"{name}.py": "WHERE = 'checkout'\n" for name in ("unshipped", "declared", "sound/plugin")}
+    project.write({"tiny/lazy.py": lazy, "conftest.py": "", **beside}).configure(package={"indexes": [index.url]})
+    project.edit("pyproject.toml", '["tinyfw"]', '["tinyfw", "declared"]')
+    test = "from tiny.lazy import load\ndef test_{0}():\n    assert load('{0}') == '{1}'\n"
+    sound = test.format("declared", "installed") + test.format("plugin", "checkout")
+    _, suites = run_suites(
+        project,
+        {"leans": ({"test_a.py": test.format("unshipped", "checkout")}, {}), "sound": ({"test_b.py": sound}, {})},
+    )
+    assert (
+        "No module named 'unshipped' in the wheel or its requirements, only in the checkout"
+        in suites["leans"]["reason"]
+    )
+    assert (suites["sound"]["status"], counts(suites["sound"])) == ("passed", {"passed": 2})

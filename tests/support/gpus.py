@@ -1,0 +1,65 @@
+"""A stand-in for NVIDIA's driver: nvidia-smi is a script, and libcuda counts the entries of CUDA_VISIBLE_DEVICES."""
+
+import os
+import subprocess
+
+DRIVER = r"""
+#include <stdlib.h>
+#include <string.h>
+static int started, active;
+static unsigned memory[32];
+static int is_set(const char *name, const char *word) { return getenv(name) && strstr(getenv(name), word); }
+int cuInit(int flags) { started = 1; return is_set("LD_LIBRARY_PATH", "/compat") ? 803 : 0; }
+int cuDriverGetVersion(int *version) { *version = atoi(getenv("DRIVER_VERSION") ?: "13000"); return 0; }
+int cuDeviceGetCount(int *count) {
+  const char *devices = getenv("CUDA_VISIBLE_DEVICES");
+  if (!started) return 3;
+  for (*count = *devices != 0; *devices; devices++) *count += *devices == ',';
+  return 0;
+}
+int cuDevicePrimaryCtxRetain(void **context, int device) { active = 1; return started ? 0 : 3; }
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *state) { *state = active; return 0; }
+int cuCtxGetCurrent(void **context) { *context = 0; return started ? 0 : 3; }
+int cuDeviceGet(int *device, int number) { *device = number; return 0; }
+int cuCtxSetCurrent(void *context) { return 0; }
+int cuModuleLoadData(void **module, const char *image) {
+  return strncmp(image + 1, "ELF", 3) && !strstr(image, ".entry") ? 200 : 0;
+}
+int cuModuleGetFunction(void **kernel, void *module, const char *name) { return active ? 0 : 201; }
+int cuMemAlloc_v2(void **pointer, size_t size) { *pointer = memory; return 0; }
+int cuLaunchKernel(void *kernel, int gx, int gy, int gz, int x, int y, int z, int shared, void *stream, void **given) {
+  if (is_set("CUDA_VISIBLE_DEVICES", getenv("MISCOUNTING_GPU") ?: "none")) return 0;
+  for (int n = 0; n < x; n++) (*(unsigned **)given[0])[n] = n * n;
+  return 0;
+}
+int cuCtxSynchronize(void) { return is_set("CUDA_VISIBLE_DEVICES", getenv("FAULTY_GPU") ?: "none") ? 214 : 0; }
+int cuMemcpyDtoH_v2(void *host, void *device, size_t size) { memcpy(host, device, size); return 0; }
+int cuGetErrorName(int status, const char **name) {
+  *name = status == 214 ? "CUDA_ERROR_ECC_UNCORRECTABLE" : 0;
+  return 0;
+}
+"""
+USE_GPU = """
+import ctypes
+def use_gpu():
+    driver = ctypes.CDLL("libcuda.so.1")
+    assert not driver.cuInit(0) and not driver.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
+"""
+
+
+def install_smi(folder, script):
+    """Returns the variables of a host on which nvidia-smi is this shell script."""
+    folder.mkdir(exist_ok=True)
+    (folder / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
+    (folder / "nvidia-smi").chmod(0o755)
+    return {"PATH": f"{folder}:{os.environ['PATH']}", "LD_LIBRARY_PATH": str(folder)}
+
+
+def install_driver(folder, capabilities=("8.0", "8.0", "8.0", "7.5"), version="580.1"):
+    """Returns the variables of a host with a GPU of each capability."""
+    rows = (f"echo '{n}, GPU-{n}abc, Stand-in, {capability}, {version}'" for n, capability in enumerate(capabilities))
+    env = install_smi(folder, "\n".join(rows))
+    subprocess.run(
+        ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", folder / "libcuda.so.1"], input=DRIVER, text=True, check=True
+    )
+    return env
