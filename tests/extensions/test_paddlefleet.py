@@ -1,13 +1,18 @@
-"""matrices/paddlefleet_ops.toml, on a look-alike project with stand-ins for Paddle, its images and BOS."""
+"""matrices/paddlefleet_ops.toml, on a look-alike project with real CPU Paddle, and stand-ins for its images and BOS."""
 
 import io
+import os
 import re
 import subprocess
+import uuid
 import zipfile
 from collections import Counter
+from xml.etree import ElementTree
 
 import pytest
 from support.bos_server import BUCKET, BosServer
+from support.index_server import IndexServer
+from support.paddle import add_nightly
 from support.project import CUDA_CELL, PROJECTS, PYTHON, REPOSITORY, Project, git
 from support.wheels import make_wheel
 
@@ -17,15 +22,11 @@ from wheelgrid.model.axes import python_tag
 from wheelgrid.model.config.runner import read_runner
 
 MATRIX = REPOSITORY / "matrices" / "paddlefleet_ops.toml"
+CELL = f"{CUDA_CELL}-release"
 PUSH = ("--event", "push", "--ref", "refs/heads/develop")
-PADDLES = {"release": "3.4.0.post20260626+aaaaaaa", "develop": "3.5.0.dev20260701"}
-LAUNCHER = """\
-import os, subprocess, sys
-
-command = sys.argv[sys.argv.index("--gpus") + 2 :]
-ranks = [subprocess.Popen(command, env={**os.environ, "PADDLE_TRAINER_ID": rank}) for rank in "01"]
-sys.exit(max([rank.wait() for rank in ranks]))
-"""
+PINS = ("3.4.0.post20260626", "3.4.0.post20260629")
+# Downloading and unpacking Paddle four times takes minutes, so CI's caches are empty only of what is compiled.
+THOROUGH = bool(os.environ.get("EMPTY_CACHES"))
 DOCKERFILE = """\
 FROM {base}
 RUN mkdir /opt/_internal && mv /opt/python/{tag}-{tag} /opt/_internal/cpython-{python}.0 \\
@@ -71,9 +72,10 @@ def test_a_push_has_26_cells_each_with_its_image_paddle_and_nvshmem(fleet):
         else:
             assert build["image"].endswith(f"paddle:cuda{digits}-dev-arm-py312")
             assert (nvshmem, build["python"]) == ("nvidia-nvshmem-cu13", None)
-        assert cell["framework"]["version"].startswith("==") == (cell["flavor"] == "release")
+            assert build["system-packages"] == ["libnvidia-ml-dev"]
+        assert cell["framework"]["version"] == (f"=={PINS[0]}" if cell["flavor"] == "release" else ">=3.5.0.dev0")
         assert build["gpu-archs"] == ["8.0", "9.0", "10.0", "10.3"]
-    assert [len(publication["to"]) for publication in plan["publications"]] == [14, 14, 26]
+    assert [len(publication["to"]) for publication in plan["publications"]] == [14, 14, 24, 2]
 
 
 def test_a_pull_request_has_one_cell_and_tests_only_what_changed(fleet):
@@ -106,67 +108,97 @@ def test_init_finds_the_member_of_the_workspace(fleet):
     assert (found["package"], found["framework"]) == ("packages/paddlefleet_ops", "paddlepaddle")
 
 
-def fill_with_stand_ins(folder):
-    for version in PADDLES.values():
-        files = {
-            "paddle/__init__.py": f"__version__ = {version!r}\n",
-            "paddle/distributed/__init__.py": "",
-            "paddle/distributed/launch.py": LAUNCHER,
-        }
-        make_wheel(folder, "paddlepaddle-gpu", version, files)
-    empty = {"ninja": "1.11.1.1", "pybind11": "2.13", "paddle-nvidia-nvshmem-cu13": "3.4"}
-    empty |= dict.fromkeys(("patchelf", "colorlog", "matplotlib", "parameterized", "wrapt"), "1")
-    for name, version in empty.items():
-        make_wheel(folder, name, version, {})
+def fill_index(machine, folder):
+    for version in PINS:
+        add_nightly(machine, folder, f"{version}+aaaaaaa")
+    empty = {"ninja": "1.11.1.1", "pybind11": "2.13", "paddle-nvidia-nvshmem-cu13": "3.4", "patchelf": "1"}
+    for name, version in (empty | dict.fromkeys(("colorlog", "ruamel.yaml", "tilelang-paddle"), "1")).items():
+        make_wheel(folder, name, version, {f"{name.partition('-')[0]}.py": ""} if version == "1" else {})
 
 
-def local_matrix(path, image, index, bos):
-    """The real file, with its two buckets as folders of the stand-in's one."""
+def local_matrix(image, index, bos, refreshed):
+    """The real file for one cell and no GPU, with its two buckets as folders of the stand-in's one."""
     text = re.sub(r"(?m)^\[\[publish]]$", rf'\g<0>\nendpoint = "{bos.endpoint}"', MATRIX.read_text())
+    text = re.sub(r"(?m)^(pr\.cells = ).*", rf'\1["{CELL}"]\npush.cells = ["{CELL}"]', text)
+    text = re.sub(r'(?m)^(gpus|".*\.py") = [0-9]$', r"\1 = 0", text).rpartition("[[publish]]")[0]
+    text = re.sub(r'"curl .*"', f'"echo >> {refreshed}"', text)
     overrides = f"""
-        [event.push]
-        cells = ["{CUDA_CELL}-*"]
-
         [[override]]
         when = {{}}
-        package.indexes = ["{index.url}"]
-        framework.index = "{index.url}"
+        package.indexes = ["{index}"]
+        framework.index = "{index}"
         build.image = "{image}"
+        build.gpu-archs = ["8.0", "9.0"]
         test.image = "{image}"
         test.gpus = 0
-        test.suites.multi-card.gpus = 0
+        test.suites.multi-card.env = {{ PADDLE_NPROC_PER_NODE = "2", PADDLE_DISTRI_BACKEND = "gloo" }}
     """
-    path.write_text(text.replace("bos://", f"bos://{BUCKET}/") + overrides)
-    return path
+    return text.replace("bos://", f"bos://{BUCKET}/") + overrides
 
 
-def test_the_look_alike_is_built_tested_and_published_in_both_layouts(fleet, strangers_image, index, tmp_path):
+def empty_cache(folder, machine):
+    for scope in ("open", "push") * (not THOROUGH):
+        (folder / scope).mkdir(parents=True)
+        for kind in ("downloads", "unpacked", "toolchains", "audit", "uv", "locks"):
+            (folder / scope / kind).symlink_to(machine.cache.folder(kind))
+    return {"WHEELGRID_CACHE": str(folder)}
+
+
+def test_the_look_alike_goes_through_pull_requests_and_pushes(fleet, strangers_image, machine, tmp_path):
     fleet.runtime = "docker"
-    fill_with_stand_ins(index.folder)
-    commit = git(fleet.root, "rev-parse", "HEAD")
-    with BosServer() as bos:
-        options = ("-m", local_matrix(tmp_path / "matrix.toml", strangers_image, index, bos), *PUSH)
-        built = fleet.wheelgrid("build", *options)
-        tested = fleet.wheelgrid("test", *options, folder=built.folder)
+    del fleet.runner["index"]
+    fleet.runner["ipc"] = "host"
+    fill_index(machine, tmp_path / "index")
+    refreshed, ranks = tmp_path / "refreshed", "tests/multi_card_tests/test_ranks.py"
+
+    def run(*options, code=0):
+        keys = bos.keys | {f"{name}_ACTION": value for name, value in bos.keys.items()}
+        env = empty_cache(tmp_path / f"cache-{uuid.uuid4().hex}", machine) | (keys if "push" in options else {})
+        return fleet.wheelgrid("run", *options, env=env, code=code)
+
+    def counts(result):
+        return [(suite["tests"]["passed"], suite["tests"]["failed"]) for suite in result.record()["suites"].values()]
+
+    with BosServer() as bos, IndexServer(tmp_path / "index") as index:
+        base = fleet.write({"wheelgrid.toml": local_matrix(strangers_image, index.url, bos, refreshed)}).commit()
+        fleet.edit(ranks, "total.item(), 9)", "total.item(), 9 + dist.get_rank())").commit()
+        broken = run("--event", "pr", "--base", base, code=1)
+        assert counts(broken) == [(2, 0), (0, 1)]
+        assert broken.cause().startswith(f"{ranks} failed on rank 1\n{ranks}:15: AssertionError: 9 != 10")
+        for rank in "01":
+            assert (
+                f"rank {rank} has 9"
+                in broken.record_file().with_name("artifacts").joinpath(f"multi-card/log/workerlog.{rank}").read_text()
+            )
+        coverage = ElementTree.parse(broken.record_file().with_name("coverage.xml"))
+        measured = [entry.get("filename") for entry in coverage.iter("class")]
+        assert {"paddlefleet/__init__.py", "paddlefleet_ops/__init__.py"} <= {*measured} and "vendored" not in str(
+            measured
+        )
+
+        git(fleet.root, "reset", "--hard", base)
+        commit = fleet.edit("pyproject.toml", *PINS).commit()
+        moved = run("--event", "pr", "--base", base)
+        assert (counts(moved), moved.record()["framework"]["version"]) == ([(2, 0), (1, 0)], f"{PINS[1]}+aaaaaaa")
         assert not bos.requests
-        fleet.wheelgrid("publish", *options, folder=built.folder, env=bos.keys)
+
+        pushing = (*PUSH, *([] if THOROUGH else ["--no-test"]))
+        wheel = run(*pushing).wheel()
+        in_index = {key: stored.data for key, stored in bos.objects.items() if key.startswith("paddle-whl/")}
+        assert in_index[f"paddle-whl/nightly/cu130/paddlefleet-ops/{wheel.name}"] == wheel.read_bytes()
+        by_branch, fixed_name = (
+            "paddle-github-action/PaddleFleet/develop",
+            re.sub(r"-[^-]+", "-0.0.0", wheel.name, count=1),
+        )
+        assert bos.objects[f"{by_branch}/{commit}/cu130/paddle-release/{wheel.name}"].data == wheel.read_bytes()
+        assert bos.objects[f"{by_branch}/latest/cu130/paddle-release/{fixed_name}"].data == wheel.read_bytes()
+        assert refreshed.read_text() == "\n"
+
+        fleet.write({"NOTES.md": "Words.\n"}).commit()
+        written = len(bos.writes)
+        assert run(*pushing).wheel().name == wheel.name
+        assert [request.key for request in bos.writes[written:] if request.key.startswith("paddle-whl/")] == []
 
     assert git(fleet.root, "status", "--porcelain", "--ignored") == ""
-    for flavor, paddle in PADDLES.items():
-        record, wheel = tested.record(f"{CUDA_CELL}-{flavor}"), tested.wheel(f"{CUDA_CELL}-{flavor}")
-        assert (record["status"], record["framework"]["version"]) == ("passed", paddle)
-        assert {name: suite["tests"]["passed"] for name, suite in record["suites"].items()} == {
-            "single-card": 2,
-            "multi-card": 1,
-        }
-        assert re.match(rf"paddlefleet_ops-0\.1\.dev[0-9]{{8}}\+0*{commit[:8].lstrip('0')}-", wheel.name)
-        with zipfile.ZipFile(wheel) as archive:
-            written = archive.read("paddlefleet_ops/version.py").decode()
-        assert git(tmp_path / "factor", "rev-parse", "HEAD") in written
-        by_branch = "paddle-github-action/PaddleFleet/develop"
-        assert bos.objects[f"{by_branch}/{commit}/cu130/paddle-{flavor}/{wheel.name}"].data == wheel.read_bytes()
-        assert commit.encode() in bos.objects[f"{by_branch}/latest/cu130/paddle-{flavor}/index.html"].data
-        # The two flavors share a file name, and only one of them belongs in the index.
-        in_index = bos.objects[f"paddle-whl/nightly/cu130/paddlefleet-ops/{wheel.name}"].data
-        assert (in_index == wheel.read_bytes()) == (flavor == "release")
-    assert not [key for key in bos.objects if key.startswith("paddle-whl/stable/")]
+    with zipfile.ZipFile(wheel) as archive:
+        assert git(tmp_path / "factor", "rev-parse", "HEAD") in archive.read("paddlefleet_ops/version.py").decode()

@@ -1,4 +1,4 @@
-"""Takes its version from git, writes into its own tree, and makes no sdist."""
+"""Takes its version from packages/' last commit, records HEAD, writes into its own tree, and makes no sdist."""
 
 import os
 import subprocess
@@ -14,10 +14,14 @@ def git(*arguments):
 def build_wheel(wheel_directory, config_settings=None, metadata_directory=None):
     if os.environ.get("IS_NVIDIA") != "True":
         raise RuntimeError("set IS_NVIDIA=True")
-    day = git("log", "-1", "--format=%cd", "--date=format:%Y%m%d")
-    version = os.environ.get("PADDLEFLEET_VERSION") or f"0.1.dev{day}+{git('rev-parse', 'HEAD')[:8]}"
-    factor_commit = git("-C", "third_party/factor", "rev-parse", "HEAD")
-    Path("src/paddlefleet_ops/version.py").write_text(f"VERSION = {version!r}\nFACTOR_COMMIT = {factor_commit!r}\n")
+    day, last = git("log", "-1", "--format=%cd %H", "--date=format:%Y%m%d", "--", "..").split()
+    base = Path("../../version.txt").read_text().strip()
+    facts = {
+        "VERSION": os.environ.get("PADDLEFLEET_VERSION") or f"{base}.dev{day}+{last[:8]}",
+        "COMMIT": git("rev-parse", "HEAD"),
+        "FACTOR_COMMIT": git("-C", "third_party/factor", "rev-parse", "HEAD"),
+    }
+    Path("src/paddlefleet_ops/version.py").write_text("".join(f"{name} = {text!r}\n" for name, text in facts.items()))
     return build_meta.build_wheel(wheel_directory, config_settings, metadata_directory)
 
 

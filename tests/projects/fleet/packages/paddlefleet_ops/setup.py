@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 from importlib.metadata import version
 
@@ -11,9 +12,18 @@ cuda = os.environ["CUDA_HOME"]
 # Raises unless the cell got the NVSHMEM of its CUDA version.
 version("paddle-nvidia-nvshmem-cu13")
 archs = os.environ["PADDLE_CUDA_ARCH_LIST"].replace(".", "").split(";")
-targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in archs]
-nvcc = [f"{cuda}/bin/nvcc", *targets, "-Xcompiler", "-fPIC", "-Ithird_party/factor"]
-subprocess.run([*nvcc, "-c", f"{SOURCES}/scale.cu", "-o", "scale.o"], check=True)
+
+
+def nvcc(archs, *arguments):
+    targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in archs]
+    flags = ["-Xcompiler", "-fPIC", "-Ithird_party/factor"]
+    subprocess.run([f"{cuda}/bin/nvcc", *targets, *flags, f"{SOURCES}/scale.cu", *arguments], check=True)
+
+
+nvcc(archs, "-c", "-o", "scale.o")
+# Two libraries that are built apart, and leave out 8.0.
+nvcc([arch for arch in archs if arch != "80"], "-shared", "-o", "src/paddlefleet_ops/deep_ep_cpp.so")
+shutil.copy("src/paddlefleet_ops/deep_ep_cpp.so", "src/paddlefleet_ops/hybrid_ep_cpp.so")
 
 native = Extension(
     "paddlefleet_ops._native",
@@ -22,4 +32,4 @@ native = Extension(
     extra_objects=["scale.o"],
     extra_link_args=[f"-L{cuda}/lib64", "-lcudart_static", "-lstdc++", "-ldl", "-lrt", "-lpthread"],
 )
-setup(packages=["paddlefleet_ops"], package_dir={"": "src"}, ext_modules=[native])
+setup(packages=["paddlefleet_ops"], package_dir={"": "src"}, package_data={"": ["*.so"]}, ext_modules=[native])

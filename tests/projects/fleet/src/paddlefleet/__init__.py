@@ -1,3 +1,4 @@
+import colorlog  # noqa: F401
 import paddlefleet_ops
 
 

@@ -1,6 +1,7 @@
 import paddle
 import paddlefleet
 import paddlefleet_ops
+import tilelang  # noqa: F401
 
 
 def test_the_root_package_reaches_the_operator():

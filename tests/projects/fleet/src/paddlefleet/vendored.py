@@ -1,0 +1,1 @@
+NEVER_IMPORTED = True
