@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .processes import _living_descendants, end_descendants
+from .processes import end_descendants, living_descendants
 from .workspace import ProblemError
 
 
@@ -44,9 +44,9 @@ def time_limit(seconds: int) -> Iterator[None]:
 
 def _innermost_commands() -> Iterator[str]:
     """The processes that the others wait for. A compiler's command is long, so it is cut down to its source file."""
-    for pid in _living_descendants(os.getpid()):
+    for pid in living_descendants(os.getpid()):
         with suppress(OSError):
-            if not _living_descendants(pid):
+            if not living_descendants(pid):
                 program, *words = Path(f"/proc/{pid}/cmdline").read_bytes().decode(errors="replace").split("\0")
                 sources = [word for word in words if word.endswith((".c", ".cc", ".cpp", ".cxx", ".cu"))]
                 shown = sources[:1] if sources and len(" ".join(words)) > 100 else words
