@@ -14,7 +14,7 @@ from wheelgrid.machine.host import host_arch
 from wheelgrid.model.config.matrix import find_matrix_file
 from wheelgrid.setup.first_matrix import first_matrix
 from wheelgrid.setup.survey import Survey, survey_project
-from wheelgrid.setup.workflows import REQUIREMENT_VARIABLE, workflow_files
+from wheelgrid.setup.workflows import NO_REQUIREMENT_NOTE, secrets_for, workflow_files
 from wheelgrid.source.git import Git
 
 
@@ -48,15 +48,12 @@ def initialize(
         command += [] if first.testable_here else ["--no-test"]
     files["noxfile.py"] = _noxfile(name, requirement)
     if workflows:
-        files |= workflow_files(name, _main_branch(checkout), requirement)
+        files |= workflow_files(name, _main_branch(checkout), requirement, secrets_for(checkout / name))
     written = tuple(path for path, text in files.items() if _create(checkout / path, text))
     if not (noxfile := checkout / "noxfile.py").is_file() or b"wheelgrid" not in noxfile.read_bytes():
         notes.append(f"For nox sessions, add to noxfile.py: import wheelgrid.nox; {_registration(name)}")
     if workflows and not requirement:
-        notes.append(
-            f"The workflows need the repository variable {REQUIREMENT_VARIABLE}: where pip gets wheelgrid, "
-            "as git+https://HOST/PATH@COMMIT. This installation came from no URL that they could use."
-        )
+        notes.append(NO_REQUIREMENT_NOTE)
     if workflows:
         notes.append("GPU tests and the nightly run need a self-hosted runner with the label gpu.")
     if not Git(checkout).commit_of("HEAD"):

@@ -9,7 +9,6 @@ from wheelgrid.base.errors import ConfigError
 from wheelgrid.model.config.matrix import read_matrix
 from wheelgrid.storage.buckets.credentials import credentials_used, variable_names
 
-REQUIREMENT_VARIABLE = "WHEELGRID_REQUIREMENT"
 NO_REQUIREMENT_NOTE = (
     "This wheelgrid was not installed from a URL, so set DEFAULT in .github/actions/wheelgrid/action.yml to "
     "git+https://HOST/PATH@COMMIT. The repository variable WHEELGRID_REQUIREMENT also works, but not for forks."
