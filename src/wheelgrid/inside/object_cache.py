@@ -12,6 +12,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -84,6 +85,8 @@ def _inputs(real: str, arguments: list[str], root: str) -> dict[str, bytes] | No
     ]
     # Such as -specs=FILE, or nvcc's -ccbin.
     others += [re.split("[=@]", word)[-1] for word in words]
+    # nvcc looks for gcc on the PATH, and gcc for its assembler.
+    others += filter(None, map(shutil.which, ("gcc", "as")))
     contents.update((name, Path(name).read_bytes()) for name in filter(os.path.isfile, dict.fromkeys(others)))
     if any(not probe and name in own for name, probe in probes):
         expanded = subprocess.run([*command, "-E"], capture_output=True)
@@ -127,12 +130,21 @@ def _key(real: str, arguments: list[str], inputs: dict[str, bytes], settings: Wr
     program = Path(real).read_bytes() if size < 1 << 20 else b""
     read = re.findall(r"\$\{?(\w+)", os.fsdecode(program)) if program.startswith(b"#!") else []
     variables = [os.environ.get(name) for name in (*_NVCC_VARIABLES, *read)]
-    context = [settings.identity, size, variables, os.path.relpath(".", settings.root)]
+    context = [settings.identity, size, variables, os.path.relpath(".", settings.root), _named_output(real, arguments)]
     digest = hashlib.sha256(json.dumps([context, _without_outputs(arguments), option_files(arguments)]).encode())
     for name, content in {**inputs, "<compiler>": program}.items():
         digest.update(os.fsencode(name.replace(settings.root, "")))
         digest.update(hashlib.sha256(content).digest())
     return digest.hexdigest()
+
+
+def _named_output(real: str, arguments: list[str]) -> list[str]:
+    """nvcc writes an object's name into it, and with -g its folder too."""
+    if Path(real).name != "nvcc":
+        return []
+    outputs = re.findall(r"(?:^|\0)(?:-o|--output-file)[\0=]([^\0]+)", "\0".join(arguments))
+    debug = any(re.search(r"(^|[,= ])(-g(gdb)?[1-3]?|--debug)($|[, ])", word) for word in arguments)
+    return outputs if debug else [Path(output).name for output in outputs]
 
 
 def _through_ccache(real: str, arguments: list[str], key: str, settings: WrapperSettings) -> tuple[int, bool]:

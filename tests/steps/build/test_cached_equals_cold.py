@@ -44,6 +44,7 @@ CHANGES = {
     "a specs file": ({**PLAIN, "s": "*cpp:\n+ -DV=1\n"}, "gcc -specs=s", {"s": "*cpp:\n+ -DV=2\n"}),
     "a script's variable": ({**PLAIN, "cc": '#!/bin/sh\nexec gcc $MORE "$@"'}, "./cc", {"MORE": "-DV=2"}),
     "a file that only the assembler reads": ({"src/a.c": EMBEDS, "blob": "1"}, "gcc", {"blob": "2"}),
+    "an assembler on the PATH": (PLAIN, "gcc", {"bin/as": '#!/bin/sh\nexec /usr/bin/as --defsym V=2 "$@"'}),
     "the commit's time": ({"src/a.c": "char *a = __TIME__, *b = __DATE__;"}, "gcc", {"SOURCE_DATE_EPOCH": "1000000"}),
 }
 
@@ -52,6 +53,7 @@ CHANGES = {
 @pytest.mark.parametrize(("files", "compiler", "change"), CHANGES.values(), ids=CHANGES)
 def test_no_object_is_stale(caching_wrapper, files, compiler, change):
     wrapper, env = caching_wrapper.write(files), {"SOURCE_DATE_EPOCH": "1"}
+    env["PATH"] = f"{wrapper.source}/bin:{os.environ['PATH']}"
 
     def compiled(**settings):
         wrapper(f"{compiler} -c src/a.c -o a.o", env, **settings)
@@ -63,6 +65,17 @@ def test_no_object_is_stale(caching_wrapper, files, compiler, change):
     env |= {name: value for name, value in change.items() if name.isupper()}
     wrapper.write({name: text for name, text in change.items() if not name.isupper()})
     assert compiled() == compiled(ccache=None) != before
+
+
+@pytest.mark.parametrize(("flags", "moved"), [("", "b.o"), ("-g", "other/a.o")])
+def test_a_kernel_that_is_given_another_object_file_is_not_stale(caching_wrapper, cuda_home, flags, moved):
+    wrapper = caching_wrapper.write({"k.cu": "__global__ void k() {}", "other/keep": ""})
+
+    def compiled(output, **settings):
+        wrapper(f"{cuda_home('cu130')}/bin/nvcc --objdir-as-tempdir {flags} -c k.cu -o {output}", **settings)
+        return (wrapper.source / output).read_bytes()
+
+    assert compiled("a.o") != compiled(moved) == compiled(moved, ccache=None)
 
 
 @pytest.mark.parametrize(
