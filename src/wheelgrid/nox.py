@@ -1,12 +1,14 @@
 """nox sessions for a matrix. A noxfile needs only `wheelgrid.nox.register("wheelgrid.toml")`."""
 
 import atexit
+import json
 import os
+import subprocess
 import sys
 import uuid
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from contextlib import chdir
+from contextlib import chdir, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -194,11 +196,11 @@ class _Sessions:
 
 
 def _selected_with(session: nox.Session, cell: str) -> list[str]:
-    """nox has no public way to ask what else is selected. Without it, cells just run one after another."""
-    prefix = session.name.partition("(")[0] + "("
-    try:
-        listed = session._runner.manifest.list_all_sessions()
-        names = [runner.friendly_name for runner, selected in listed if selected]
-    except AttributeError:
-        names = []
+    """The cells of this nox call, as `nox --list` gives them. Failing that, cells just run one after another."""
+    prefix, names = session.name.partition("(")[0] + "(", []
+    if "--parallel-worker" not in sys.argv:
+        command = [sys.executable, "-m", "nox", *takewhile(lambda word: word != "--", sys.argv[1:]), "--list", "--json"]
+        with suppress(ValueError):
+            listed = subprocess.run(command, cwd=session.invoked_from, stdin=subprocess.DEVNULL, capture_output=True)
+            names = [entry["session"] for entry in json.loads(listed.stdout)]
     return list(dict.fromkeys([cell, *(name[len(prefix) : -1] for name in names if name.startswith(prefix))]))

@@ -1,15 +1,17 @@
 """Reading, hashing and safely writing files."""
 
-import codecs
 import hashlib
 import json
 import os
+import re
 import shutil
 import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import webencodings
 
 from wheelgrid.base.errors import ConfigError
 
@@ -21,19 +23,14 @@ def read_user_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
+        if len(data) > limit:
+            raise ConfigError(f"{path} is larger than the limit of {limit // 1_000_000} MB.", "Check the path.")
+        return re.sub(r"\r\n?", "\n", webencodings.decode(data, "utf-8", "strict")[0])
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
-    if len(data) > limit:
-        raise ConfigError(
-            f"{path} is larger than the limit of {limit // 1_000_000} MB.", "Check that it is the right file."
-        )
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8 text.", "Save it as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def sha256_of_file(path: Path) -> str:

@@ -124,7 +124,9 @@ class Screen:
             if self._is_terminal and not self._live and (self._steps or self._transfers):
                 from rich.live import Live
 
-                self._live = Live(console=self._console, get_renderable=self._board, transient=True)
+                self._live = Live(
+                    console=self._console, get_renderable=self._board, transient=True, redirect_stdout=False
+                )
                 self._live.start()
 
     def end_progress(self) -> None:

@@ -1,5 +1,6 @@
 """The flow after the plan: lock, build, test. Each front end calls these, and prints what they return."""
 
+import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -216,6 +217,8 @@ def _execute(
 def _executor(planned: Planned, runtime: Runtime) -> Executor:
     if planned.request.executor == "local":
         return LocalExecutor(runtime)
+    # Ray reads these as it is imported. Under `uv run` it would upload the working directory, ignored files and all.
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_UV_RUN_RUNTIME_ENV="0")
     try:
         from wheelgrid.runs.schedule.ray import RayExecutor
     except ModuleNotFoundError as error:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from wheelgrid.base.errors import CellError, InfrastructureError
-from wheelgrid.base.files import sha256_of_file, sha256_of_value
+from wheelgrid.base.files import sha256_of_file
 from wheelgrid.base.globs import matching
 from wheelgrid.model.records import Source
 from wheelgrid.source import lfs
@@ -90,10 +90,3 @@ def files_in(copy: Path) -> list[str]:
         links = [name for name in folders if Path(parent, name).is_symlink()]
         found += [str(Path(parent, name).relative_to(copy)) for name in names + links]
     return sorted(found)
-
-
-def digest_of_files(copy: Path, globs: Sequence[str]) -> str:
-    def content(path: Path) -> object:
-        return str(path.readlink()) if path.is_symlink() else (sha256_of_file(path), os.access(path, os.X_OK))
-
-    return sha256_of_value({name: content(copy / name) for name in matching(globs, files_in(copy))})

@@ -4,10 +4,11 @@ The driver chooses each task's node itself and Ray holds the resources: a reques
 when no node can meet it.
 """
 
+import io
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stdout
 
 import ray
 
@@ -46,6 +47,8 @@ class RayExecutor:
         self._run, self._then_test = run, then_test
         if not tasks:
             return
+        # Whatever log_to_driver says, Ray prints a lost node's log on standard output.
+        self._held.enter_context(redirect_stdout(io.StringIO()))
         self._files = RunFiles(run, self._held.enter_context(self._machine.cache.scratch()))
         found = self._machine.in_parallel(self._enlist, members())
         self._nodes = [node for node in found if isinstance(node, Node)]

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray._private import ray_constants, worker
 from ray.exceptions import AuthenticationError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -54,11 +53,6 @@ def connect(environ: Mapping[str, str]) -> None:
         return
     address = environ.get("RAY_ADDRESS", "").strip()
     _check_address(address)
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    # Under `uv run`, Ray would upload the working directory, ignored files and all.
-    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-    # Whatever log_to_driver says, Ray would print a lost node's log on standard output.
-    worker._worker_logs_enabled = False
     try:
         with _undisturbed():
             ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL)
