@@ -61,6 +61,7 @@ class StoppedError(WheelgridError):
 
 
 def from_os_error(error: OSError) -> InfrastructureError:
+    """The error to show for a failed system call."""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return disk_full(error.filename)
     place = f" ({error.filename})" if error.filename else ""
@@ -68,11 +69,13 @@ def from_os_error(error: OSError) -> InfrastructureError:
 
 
 def disk_full(path: object) -> InfrastructureError:
+    """The error for a full disk, naming the path if it is known."""
     place = f" ({path})" if path else ""
     return InfrastructureError(f"The disk is full{place}.", "Free some space, as with `wheelgrid gc --size 0`.")
 
 
 def worst_exit_code(codes: Iterable[int]) -> int:
+    """The exit code that wins where several apply."""
     present = set(codes)
     return next((code for code in (130, 2, 1, 3, 4) if code in present), 0)
 

@@ -34,6 +34,7 @@ def read_user_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
 
 
 def sha256_of_file(path: Path) -> str:
+    """A file's SHA-256, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -56,11 +57,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
+    """Writes a file so that readers see all of it or none."""
     with replacing(path) as temporary:
         temporary.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
 
 
 def copy_atomically(source: Path, path: Path) -> None:
+    """Copies a file so that readers see all of it or none."""
     with replacing(path) as temporary:
         shutil.copyfile(source, temporary)
 
@@ -78,6 +81,7 @@ def remove_tree(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
+    """Removes a file, link or folder, if it is there."""
     if path.is_dir() and not path.is_symlink():
         remove_tree(path)
     else:

@@ -27,9 +27,10 @@ def matching(globs: Iterable[str], paths: Iterable[str]) -> list[str]:
 
 
 def is_test_file(path: str) -> bool:
-    """By pytest's own rule."""
+    """Whether pytest's default rule takes the file for tests."""
     return bool(re.fullmatch(r"test_.*\.py|.*_test\.py", path.rpartition("/")[2]))
 
 
 def member_matches(member: str, glob: str) -> bool:
+    """Whether a glob matches a wheel's file, by path or by base name."""
     return fnmatchcase(member, glob) or fnmatchcase(member.rpartition("/")[2], glob)

@@ -16,21 +16,24 @@ _SHORTEST_SECRET = 8
 
 
 def is_storage_key(name: str) -> bool:
+    """Whether a variable's name is that of storage credentials."""
     return bool(_STORAGE_KEY_NAME.fullmatch(name))
 
 
 def without_credentials(text: str) -> str:
+    """The text, with credentials taken out of its URLs."""
     return _PASSWORD_IN_URL.sub("", text)
 
 
 @dataclass(frozen=True, repr=False)
 class Redactor:
-    """Hides the values of secret-looking variables, and passwords in addresses."""
+    """Hides the values of secret-looking variables, and passwords in URLs."""
 
     values: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, environ: Mapping[str, str]) -> Self:
+        """Hides the values of this environment's secret-looking variables."""
         values = {v for name, v in environ.items() if _SECRET_NAME.search(name) and len(v) >= _SHORTEST_SECRET}
         return cls(tuple(sorted(values, key=len, reverse=True)))
 

@@ -18,4 +18,5 @@ def listing(items: Iterable[str], limit: int = 5) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Seconds as '4.2s' or '3m05s'."""
     return f"{seconds:.1f}s" if seconds < 60 else f"{int(seconds // 60)}m{int(seconds % 60):02}s"

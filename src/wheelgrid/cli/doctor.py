@@ -12,6 +12,7 @@ _STYLES = {"ok": "green", "warning": "yellow", "missing": "bold red"}
 
 
 def doctor(arguments: Namespace, request: Request, screen: Screen) -> int:
+    """Checks this host; exit code 3 if a run would fail."""
     checks = []
     for check in examine(request, run_kernel=arguments.gpu):
         checks.append(check)

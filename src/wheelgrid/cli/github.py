@@ -9,6 +9,7 @@ from pathlib import Path
 
 
 def annotate(environ: Mapping[str, str], title: str, message: str) -> None:
+    """Prints an error annotation, at the file and line that the message names."""
     if environ.get("GITHUB_ACTIONS") != "true":
         return
     properties = {"title": title}
@@ -25,7 +26,7 @@ def _escape(text: str, special: str) -> str:
 def add_summary(
     environ: Mapping[str, str], header: Sequence[str], rows: Sequence[Sequence[str]], details: Sequence[str]
 ) -> None:
-    """As HTML on one line, inside which nothing is read as Markdown."""
+    """Adds a table to the job summary, as HTML on one line, so that nothing in it is read as Markdown."""
 
     def tagged(tag: str, texts: Sequence[str]) -> str:
         return "".join(f"<{tag}>{html.escape(text).replace(chr(10), '&#10;')}</{tag}>" for text in texts)
@@ -39,6 +40,7 @@ def add_summary(
 
 
 def set_output(environ: Mapping[str, str], name: str, value: object) -> None:
+    """Sets a job output to a JSON value."""
     _append(environ, "GITHUB_OUTPUT", f"{name}={json.dumps(value)}\n")
 
 

@@ -35,6 +35,7 @@ _MODULES = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command line, and returns its exit code."""
     parser = make_parser()
     if "_ARGCOMPLETE" in os.environ:
         import argcomplete
@@ -51,12 +52,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def command_named(name: str) -> "Command":
+    """Imports and returns a command's function."""
     module = next(module for module, commands in _MODULES.items() if name in commands)
     command: Command = getattr(importlib.import_module(f"wheelgrid.cli.{module}"), name)
     return command
 
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
+    """Parses the arguments, or exits with a usage error."""
     arguments, rest = parser.parse_known_args(argv)
     # argparse loses test ids that come after an option.
     if arguments.command == "repro" and not any(word.startswith("-") for word in rest):
@@ -69,6 +72,7 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argpar
 def execute(
     arguments: argparse.Namespace, command: "Command", environ: dict[str, str], replay_command: str = "wheelgrid repro"
 ) -> int:
+    """Runs a command, prints any error that it raises, and returns the exit code."""
     from wheelgrid.cli.screen import Screen
 
     screen = Screen(environ, arguments.json, replay_command)

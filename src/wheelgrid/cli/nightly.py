@@ -13,6 +13,7 @@ from wheelgrid.runs.request import Request
 
 
 def nightly(arguments: Namespace, request: Request, screen: Screen) -> int:
+    """Runs one night, and prints what has changed since earlier ones."""
     options = NightOptions(arguments.published, arguments.blame, arguments.keep, timedelta(arguments.max_age))
     outcome, history = run_night(request, datetime.now(UTC), options)
     news, warnings = list(trends(history.nights)), history.nights[-1].warnings

@@ -62,7 +62,7 @@ _CELLS = {
 }
 _FAILED = {"--failed": _switch("only the cells of the run that did not pass, under its lock")}
 _BLAME = {"--blame": _switch("try failed cells on the last good framework, and say what is to blame")}
-_RECORD = {"record": _option("a cell.json, or a published wheel's path or address", metavar="RECORD")}
+_RECORD = {"record": _option("a cell.json, or a published wheel's path or URL", metavar="RECORD")}
 
 # Each command's summary, example and own options.
 COMMANDS: dict[str, tuple[str, str, dict[str, dict[str, Any]]]] = {
@@ -165,6 +165,7 @@ COMMANDS: dict[str, tuple[str, str, dict[str, dict[str, Any]]]] = {
 
 
 def make_parser() -> argparse.ArgumentParser:
+    """The parser of every command."""
     style: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
     description = "Build, prove and publish CUDA extension wheels across a CUDA x Python x CPU matrix."
     parser = argparse.ArgumentParser(prog="wheelgrid", description=description, epilog=_EXAMPLES, **style)

@@ -11,6 +11,7 @@ from wheelgrid.runs.request import Planned, Request, plan_run
 
 
 def plan(arguments: Namespace, request: Request, screen: Screen) -> int:
+    """Plans a run, and lists its cells."""
     planned = plan_run(request)
     cells, made = planned.cells, planned.plan
     screen.table(("cell", "framework", "image", "suites"), [_row(cell) for cell in cells])
@@ -30,6 +31,7 @@ def plan(arguments: Namespace, request: Request, screen: Screen) -> int:
 
 
 def give_job_matrix(planned: Planned, screen: Screen) -> None:
+    """On GitHub Actions, sets the outputs from which a workflow makes its jobs."""
     if "GITHUB_OUTPUT" not in screen.environ:
         return
     from wheelgrid.steps.publish.rule import why_no_upload

@@ -12,6 +12,7 @@ from wheelgrid.runs.request import Request
 
 
 def repro(arguments: Namespace, request: Request, screen: Screen) -> int:
+    """Replays a cell, and compares the result with its record."""
     if arguments.shell and screen.as_json:
         raise ConfigError("A shell needs standard output, which --json keeps for itself.", "Leave out one of them.")
     if arguments.shell:
@@ -44,6 +45,7 @@ def repro(arguments: Namespace, request: Request, screen: Screen) -> int:
 
 
 def bisect(arguments: Namespace, request: Request, screen: Screen) -> int:
+    """Finds and prints the first bad framework nightly."""
     found = search.bisect(request, arguments.record, arguments.good)
     screen.end_progress()
     screen.say()

@@ -87,7 +87,7 @@ class Screen:
             print(f"debug: {self.as_text(text)}", file=sys.stderr, flush=True)
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-        """Never wrapped, so that ids and file names can be copied whole."""
+        """Prints a table. It is never wrapped, so that ids and file names can be copied whole."""
         widths = [max(map(len, column)) + 2 for column in zip(header, *rows, strict=True)]
         widths[-1] = 0
         self.say(*((text.ljust(width), "bold") for text, width in zip(header, widths, strict=True)))
@@ -95,11 +95,13 @@ class Screen:
             self.say(*((t.ljust(width), STATUS_STYLES.get(t, "")) for t, width in zip(row, widths, strict=True)))
 
     def answer(self, value: object) -> None:
+        """Prints the one JSON value, under --json."""
         if self.as_json:
             self._answered = True
             print(self._redact(json.dumps(value, indent=2, default=str)), flush=True)
 
     def error(self, error: WheelgridError) -> None:
+        """Prints the error that ends the command."""
         self.end_progress()
         print(f"wheelgrid: {self.as_text(str(error))}", file=sys.stderr, flush=True)
         github.annotate(self.environ, "wheelgrid", self._redact(str(error)))
@@ -107,6 +109,7 @@ class Screen:
             self.answer({"error": error.problem, "next_step": error.next_step, "exit_code": error.exit_code})
 
     def show(self, event: Progress) -> None:
+        """Prints or draws an event of progress."""
         with self._lock:
             match event:
                 case Notice(text, cell, warning):
@@ -130,6 +133,7 @@ class Screen:
                 self._live.start()
 
     def end_progress(self) -> None:
+        """Takes the live display away."""
         if live := self._live:
             live.stop()
         self._live = None
@@ -137,7 +141,7 @@ class Screen:
         self._transfers.clear()
 
     def give_up_terminal(self) -> None:
-        """A shell is about to take it over."""
+        """Stops drawing on the terminal, which a shell is about to take over."""
         self._closed.set()
         self._is_terminal = False
 

@@ -19,6 +19,7 @@ from wheelgrid.steps.publish.rule import Evidence, out_of_reach, why_no_upload
 
 
 def run(arguments: Namespace, request: Request, screen: Screen) -> int:
+    """Takes a run from its plan to its upload."""
     planned = flow.plan_for_failed(request) if arguments.failed else plan_run(request)
     publishing.check_before_building(planned.plan, planned.event, planned.machine.transfer_environ)
     _warn_if_short_of_publishing(planned, tested=not arguments.no_test)
@@ -47,6 +48,7 @@ def _warn_if_short_of_publishing(planned: Planned, *, tested: bool) -> None:
 
 
 def lock(arguments: Namespace, request: Request, screen: Screen) -> int:
+    """Locks a run, and lists what was chosen."""
     planned = plan_run(request)
     locked = flow.lock_only(planned)
     screen.end_progress()
@@ -72,10 +74,12 @@ def lock(arguments: Namespace, request: Request, screen: Screen) -> int:
 
 
 def build(arguments: Namespace, request: Request, screen: Screen) -> int:
+    """Builds and audits the selected cells."""
     return finish(arguments, screen, flow.build(plan_run(request), then_test=False))
 
 
 def test(arguments: Namespace, request: Request, screen: Screen) -> int:
+    """Tests a run's wheels, or a given one."""
     if arguments.wheel:
         outcome = flow.test_wheels(flow.plan_for_wheel(request, arguments.wheel), lambda _: arguments.wheel)
     elif arguments.failed:
@@ -86,6 +90,7 @@ def test(arguments: Namespace, request: Request, screen: Screen) -> int:
 
 
 def publish(arguments: Namespace, request: Request, screen: Screen) -> int:
+    """Uploads a push's wheels, or lists what would be uploaded."""
     event = detect_event(request.environ, request.event, request.ref)
     if arguments.dry_run:
         planned = _run_to_rehearse(request)
@@ -119,6 +124,7 @@ def _shown(arguments: Namespace, screen: Screen, outcome: flow.Outcome) -> flow.
 
 
 def finish(arguments: Namespace, screen: Screen, outcome: flow.Outcome) -> int:
+    """Prints a run's outcome, and returns its exit code."""
     outcome = _shown(arguments, screen, outcome)
     screen.answer(outcome_as_json(outcome))
     return outcome.exit_code
@@ -131,9 +137,9 @@ def _publish(planned: Planned, screen: Screen, *, dry_run: bool) -> dict[str, An
     screen.end_progress()
     if dry_run:
         screen.say("A push would write:" if result.written else "A push would write nothing.")
-    for address in result.written:
-        if dry_run or address.endswith(".whl"):
-            screen.say(f"  {address}" if dry_run else f"Uploaded {address}")
+    for url in result.written:
+        if dry_run or url.endswith(".whl"):
+            screen.say(f"  {url}" if dry_run else f"Uploaded {url}")
     for refusal in result.refusals:
         screen.say((f"As things stand it would be refused: {refusal}", "yellow"))
     if not dry_run:

@@ -14,6 +14,7 @@ _HEADER = ("cell", "status", "time", "wheel", "tests")
 
 
 def show_outcome(screen: Screen, outcome: Outcome) -> None:
+    """Prints the table of cells, the remarks and each failure."""
     screen.end_progress()
     rows = [_row(record) for record in outcome.records]
     screen.say()
@@ -40,6 +41,7 @@ def show_outcome(screen: Screen, outcome: Outcome) -> None:
 
 
 def outcome_as_json(outcome: Outcome) -> dict[str, Any]:
+    """The outcome as --json gives it."""
     planned = outcome.planned
     return {
         **planned.folder.summarize(planned.plan).model_dump(mode="json"),

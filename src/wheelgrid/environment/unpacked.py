@@ -17,13 +17,14 @@ Compile = Callable[[Sequence[Path], Mapping[Pin, Path]], None]
 
 
 def find_unpacked(machine: Machine, cell: Cell, pin: Pin) -> Path | None:
+    """The cache's unpacked copy of a wheel for the cell's Python, if it has one."""
     return machine.cache.find(_KIND, _key(cell, pin))
 
 
 def obtain_unpacked(
     machine: Machine, cell: Cell, framework: Pin | None, packages: Sequence[Pin], compile_bytecode: Compile
 ) -> list[Path]:
-    """The framework's folder first. An entry is sealed before any code of the package has run."""
+    """The unpacked folder of each wheel, the framework's first. They are sealed before the package's code runs."""
     found = {pin: find_unpacked(machine, cell, pin) for pin in filter(None, (framework, *packages))}
 
     def fetch(pin: Pin) -> Path:

@@ -22,7 +22,7 @@ warnings.filterwarnings("ignore", "Skip installing", RuntimeWarning)
 
 
 def unpack(wheel: Path, folder: Path) -> None:
-    """Into site/ for site-packages, and prefix/ for all else."""
+    """Installs a wheel under a folder: into site/ for site-packages, and prefix/ for all else."""
     from installer import install
     from installer.destinations import SchemeDictionaryDestination
     from installer.exceptions import InstallerError
@@ -53,6 +53,7 @@ def unpack(wheel: Path, folder: Path) -> None:
 
 
 def site_of(python: str) -> str:
+    """The path of site-packages, from the work folder's root."""
     return f"env/lib/python{python}/site-packages"
 
 

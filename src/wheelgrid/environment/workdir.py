@@ -37,6 +37,7 @@ _KEPT_BETWEEN_JOBS = ("source", "coverage")
 
 
 def site_for(run: Run, cell: Cell, stage: Stage, environment: Environment) -> Site:
+    """Where a build or a suite runs: its locked image, and the Python in it."""
     build = cell.settings.build
     return Site(
         cell,
@@ -109,16 +110,18 @@ class WorkDir:
         return self._run(Launch(site, self.folder, tuple(mounts), tuple(work.gpus), work.memory, work.shell), job)
 
     def unpacked(self, site: Site, packages: Sequence[Pin]) -> list[Path]:
+        """The cache's folders of the framework and these packages, unpacked if need be."""
         compile_bytecode = partial(self._compile_bytecode, site)
         return obtain_unpacked(self.run.machine, self.cell, self.framework, packages, compile_bytecode)
 
     def clean(self, text: str) -> str:
-        """Without secrets, and without this work folder's paths, so that it reads the same on every machine."""
+        """The text without secrets or this folder's paths, so that it reads the same on every machine."""
         for root in self._roots():
             text = text.replace(root, "")
         return self.run.machine.redact(text)
 
     def failure(self, exit_code: int) -> CellError | InfrastructureError:
+        """The error for a job that ended badly, with the cause that its log gives."""
         cause = explain(self.log.latest_part(self.folder / "latest.log"), exit_code, self._roots())
         if cause.out_of_memory:
             return OutOfMemoryError(cause.text)
@@ -194,6 +197,7 @@ class ShellClosed(Exception):
 
 @contextmanager
 def open_workdir(run: Run, cell: Cell, framework: Pin | None, log: StepLog) -> Iterator[WorkDir]:
+    """A work folder with a private copy of the source, removed afterwards."""
     with run.machine.cache.scratch(plain_path=not run.runtime.isolated) as folder:
         patch = run.folder.cell_folder(cell.id) / run.folder.patch_file.name
         copy_source(run.checkout, run.plan.source, patch, folder / "source")

@@ -45,7 +45,7 @@ def strays() -> dict[str, str]:
 
 
 def install() -> None:
-    """Again to move it to the front."""
+    """Puts the finder first among Python's, also where it is installed already."""
     sys.meta_path[:] = [WheelFirst, *(finder for finder in sys.meta_path if finder is not WheelFirst)]
 
 

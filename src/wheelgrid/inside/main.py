@@ -27,6 +27,7 @@ TASKS: dict[type, Callable[[Workspace[Any]], Result]] = {
 
 
 def main() -> None:
+    """Does the job in the work folder that the first argument names."""
     root = Path(sys.argv[1])
     os.umask(0o022)
     adopt_orphans()

@@ -13,7 +13,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def adopt_orphans() -> None:
-    """So that even a daemon that a build starts stays a descendant."""
+    """Makes this process the parent of its orphans, so that even a daemon stays a descendant."""
     with suppress(ImportError, OSError):
         import ctypes
 
@@ -21,7 +21,7 @@ def adopt_orphans() -> None:
 
 
 def end_with_caller(lifeline: Path) -> None:
-    """wheelgrid holds a lock on this file for as long as it lives and wants the job."""
+    """Ends the job once wheelgrid frees its lock on this file, by choice or by dying."""
 
     def wait() -> None:
         with suppress(FileNotFoundError), lifeline.open() as file:
@@ -33,6 +33,7 @@ def end_with_caller(lifeline: Path) -> None:
 
 
 def end_descendants(ancestor: int) -> None:
+    """Kills every process below this one."""
     # A process may start another between the listing and the signal.
     for _ in range(20):
         doomed = living_descendants(ancestor)
@@ -43,11 +44,13 @@ def end_descendants(ancestor: int) -> None:
 
 
 def send(pid: int, number: int) -> None:
+    """Signals a process, if it is still there."""
     with suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
 
 
 def living_descendants(ancestor: int) -> list[int]:
+    """The ids of all processes below this one, zombies aside."""
     children: dict[int, list[int]] = {}
     for folder in Path("/proc").iterdir():
         if folder.name.isdigit():

@@ -21,6 +21,7 @@ _PROBE = "cuDevicePrimaryCtxGetState"
 
 
 def install() -> None:
+    """Starts reporting, if this process belongs to a suite."""
     if not FOLDER:
         return
     if os.environ.get("WHEELGRID_GPUS"):

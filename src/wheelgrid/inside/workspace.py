@@ -28,6 +28,7 @@ class ProblemError(Exception):
 
 
 def say(text: str) -> None:
+    """Writes a line to the log."""
     sys.stdout.buffer.write(text.encode(errors="replace") + b"\n")
     sys.stdout.flush()
 
@@ -89,22 +90,25 @@ class Workspace(Generic[T]):
         return {**env, "PATH": f"{root}/env/bin:{env['PATH']}"}
 
     def run(self, arguments: list[str], cwd: Path, shown: str | None = None) -> None:
+        """Runs a program in the job's environment, and ends the job if it fails."""
         say(f"+ {shown or shlex.join(arguments)}")
         exit_code = subprocess.run(arguments, cwd=cwd, env=self.env, stdin=subprocess.DEVNULL).returncode
         if exit_code:
             raise ProblemError(exit_code=exit_code)
 
     def run_shell(self, command: str) -> None:
+        """Runs a shell command in the checkout's root, and ends the job if it fails."""
         self.run(shell_arguments(command), self.source, shown=command)
 
     def run_before_commands(self) -> None:
+        """Runs the matrix's `before` commands."""
         for command in self.job.before:
             self.run_shell(command)
         if self.job.before:
             self.check_framework("the `before` commands")
 
     def open_shell(self, history: list[str]) -> NoReturn:
-        """For a replay: the environment as the failing command had it, with that command one arrow key away."""
+        """Opens a shell in the job's environment, with these commands in its history."""
         (self.root / "home/.history").write_text("".join(f"{line}\n" for line in history), encoding="utf-8")
         say(f"This is a private copy of the source. Press Up for:\n  {history[-1]}")
         env = {**self.env, "HISTFILE": f"{self.root}/home/.history", "PS1": r"(wheelgrid) \W \$ "}
@@ -130,6 +134,7 @@ class Workspace(Generic[T]):
         return files
 
     def check_framework(self, after: str) -> None:
+        """Ends the job if the locked framework has been replaced, changed or hidden."""
         framework = self.job.framework
         if not framework:
             return
@@ -156,6 +161,6 @@ class Workspace(Generic[T]):
 
 
 def shell_arguments(command: str) -> list[str]:
-    """A failing line, or a failing part of a pipe, fails the command."""
+    """The arguments that run a command so that a failing line, or part of a pipe, fails it."""
     bash = shutil.which("bash")
     return [bash, "-e", "-o", "pipefail", "-c", command] if bash else ["/bin/sh", "-e", "-c", command]

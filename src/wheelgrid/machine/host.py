@@ -36,7 +36,7 @@ class Machine:
 
     @cached_property
     def redact(self) -> Redactor:
-        passwords = {f"PASSWORD_{host}": login.rpartition(":")[2] for host, login in self.network.credentials.items()}
+        passwords = {f"PASSWORD_{host}": secret.rpartition(":")[2] for host, secret in self.network.credentials.items()}
         return Redactor.of({**self.environ, **self.runner.env, **passwords})
 
     @property
@@ -71,11 +71,12 @@ class Machine:
         return max(1, min(self.cores, self.memory // self.runner.memory_per_job))
 
     def check_stop(self) -> None:
+        """Raises StoppedError if the run has been interrupted."""
         if self.stop.is_set():
             raise StoppedError
 
     def in_parallel(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        """For work that mostly waits, such as downloads."""
+        """Maps `work` over the items in threads; for work that mostly waits, such as downloads."""
 
         def unless_stopped(item: Item) -> Result:
             self.check_stop()
@@ -90,12 +91,14 @@ class Machine:
 
 
 def host_arch() -> str:
+    """This machine's CPU, as the matrix spells it."""
     with suppress(ValueError):
         return read_arch(platform.machine())
     return platform.machine()
 
 
 def has_emulator(arch: str) -> bool:
+    """Whether qemu is registered for this CPU."""
     with suppress(OSError):
         return Path(f"/proc/sys/fs/binfmt_misc/qemu-{arch}").read_text().startswith("enabled")
     return False

@@ -34,21 +34,22 @@ _log = logging.getLogger(__name__)
 
 
 def local_path(url: str) -> Path | None:
+    """The path that a file: URL names; None for any other URL."""
     return Path(unquote(urlsplit(url).path)) if url.startswith("file:") else None
 
 
-def as_url(address: str, checkout: Path) -> str:
-    """A folder or file may be written as a plain path from the checkout's root."""
-    return address if re.match(r"(https?|file)://", address) else (checkout / address).resolve().as_uri()
+def as_url(url: str, checkout: Path) -> str:
+    """The URL of an index or wheel, which the matrix may write as a path from the checkout's root."""
+    return url if re.match(r"(https?|file)://", url) else (checkout / url).resolve().as_uri()
 
 
 def system_ca_bundle() -> str | None:
-    """Those that uv and git trust too. requests has a list of its own, which lacks a company's authority."""
+    """The system's CA certificates, which uv and git trust too. requests' own list lacks a company's."""
     return next(filter(os.path.isfile, _SYSTEM_BUNDLES), None)
 
 
 def proxies_for(url: str, environ: Mapping[str, str]) -> dict[str, str]:
-    """The proxy that the usual variables name for this address, by scheme; empty if there is none."""
+    """The proxy that the usual variables name for this URL, by scheme; empty if there is none."""
     target = urlsplit(url)
     proxy = _variable(environ, f"{target.scheme}_proxy")
     if not proxy or _is_exempt(target, environ):
@@ -75,7 +76,7 @@ def _covers(entry: str, target: SplitResult) -> bool:
 
 @dataclass(frozen=True, repr=False)
 class Network:
-    """Stored addresses never hold a password; `credentials` puts it back, by host, when one is used."""
+    """Stored URLs never hold a password; `credentials` puts it back, by host, when one is used."""
 
     proxies: Mapping[str, str] = field(default_factory=dict)
     ca_bundle: str | None = None
@@ -88,14 +89,14 @@ class Network:
     def of(
         cls, runner: Runner, environ: Mapping[str, str], urls: Iterable[str] = (), waiter: Waiter | None = None
     ) -> "Network":
-        """`urls` may hold credentials, which are remembered by host."""
+        """The network as the runner file and environment describe it. Credentials in `urls` are kept by host."""
         mirror = runner.index or _configured_mirror(environ)
         places = (urlsplit(url).netloc.rpartition("@") for url in (*urls, mirror or ""))
         return cls(
             runner.proxy_variables() or {name: environ[name] for name in _PROXY_VARIABLES if name in environ},
             runner.ca_bundle or environ.get("REQUESTS_CA_BUNDLE") or environ.get("SSL_CERT_FILE"),
             mirror and without_credentials(mirror),
-            {host: login for login, _, host in places if login},
+            {host: secret for secret, _, host in places if secret},
             waiter or Waiter(),
         )
 
@@ -106,8 +107,9 @@ class Network:
         return self.mirror or PYPI_SIMPLE_ENDPOINT
 
     def with_credentials(self, url: str) -> str:
-        login = self.credentials.get(urlsplit(url).netloc)
-        return url.replace("://", f"://{login}@", 1) if login else url
+        """The URL, with the credentials that are known for its host."""
+        secret = self.credentials.get(urlsplit(url).netloc)
+        return url.replace("://", f"://{secret}@", 1) if secret else url
 
     def get(self, url: str, headers: Mapping[str, str] = {}) -> "requests.Response | None":
         """A streamed response, or None where the server says that there is no such thing."""
@@ -134,7 +136,7 @@ class Network:
             ) from error
         except OSError as error:
             raise InfrastructureError(
-                f"Cannot reach {url}: {_root_cause(error)}.", "Check the address and the proxy, then try again."
+                f"Cannot reach {url}: {_root_cause(error)}.", "Check the URL and the proxy, then retry."
             ) from error
         _log.debug("GET %s %s: %d", url, headers.get("Range", ""), response.status_code)
         if response.ok or response.status_code == 416:
@@ -145,7 +147,7 @@ class Network:
         answer = f"{url} answered {response.status_code} {response.reason}."
         if response.status_code in (401, 403):
             raise CellError(answer, "If it needs credentials, put them in ~/.netrc.")
-        raise InfrastructureError(answer, "Try again later.")
+        raise InfrastructureError(answer, "Retry later.")
 
     def _session(self) -> "requests.Session":
         import requests

@@ -20,19 +20,23 @@ class StepLog:
         path.write_bytes(b"")
 
     def write(self, chunk: bytes) -> None:
+        """Appends a job's output."""
         lines, newline, self._held = (self._held + chunk).rpartition(b"\n")
         self._append(lines + newline)
         if len(self._held) > _LONGEST_HELD_LINE:
             self.flush()
 
     def say(self, text: str) -> None:
+        """Appends a line of wheelgrid's own."""
         self.write(text.encode(errors="replace") + b"\n")
 
     def flush(self) -> None:
+        """Ends a line that a job left unfinished."""
         if self._held:
             self.write(b"\n")
 
     def start_part(self) -> None:
+        """Marks where the next job's output begins."""
         self._part_start = self.path.stat().st_size
 
     def latest_part(self, copy: Path) -> Path:

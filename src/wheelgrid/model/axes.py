@@ -53,6 +53,7 @@ def read_python(value: object) -> str:
 
 
 def python_tag(python: str) -> str:
+    """'cp312' for 3.12."""
     return "cp" + python.replace(".", "")
 
 
@@ -64,6 +65,7 @@ def read_arch(value: object) -> str:
 
 
 def read_flavor(value: object) -> str:
+    """A flavor's name, in lower case."""
     if not re.fullmatch(r"[a-z0-9][a-z0-9_.-]{0,63}", _text(value)):
         raise ValueError(f"'{value}' cannot name a flavor; use up to 64 letters, digits, '.', '_' and '-'")
     return _text(value)

@@ -55,6 +55,7 @@ class Trend:
     changes: tuple[str, ...] | None
 
     def describe_changes(self) -> str:
+        """A sentence on what has changed since the cell last had the other verdict."""
         if self.changes is None:
             return "It has never been green."
         since = f"since it was last {'red' if self.kind == 'fixed' else 'green'}"
@@ -62,10 +63,12 @@ class Trend:
 
 
 def read_history(folder: Path) -> History:
+    """The history in a folder; empty where there is none."""
     return History.read(folder / HISTORY) if (folder / HISTORY).is_file() else History()
 
 
 def night_cell(record: CellRecord, lock: Lock | None, blame: str | None = None) -> NightCell:
+    """What the history keeps of a cell's record."""
     locked = lock.cells.get(record.id) if lock else None
     environments = [*filter(None, [locked.build, *locked.suites.values()] if locked else [])]
     pins = [pin for group in (*(e.packages for e in environments), *record.dependencies.values()) for pin in group]
@@ -88,7 +91,7 @@ def night_cell(record: CellRecord, lock: Lock | None, blame: str | None = None) 
 
 
 def trends(nights: Sequence[Night]) -> Iterator[Trend]:
-    """Of the last night. A night with no verdict on a cell, such as one with the index down, changes nothing."""
+    """The cells that are failing or were fixed on the last night. A night with no verdict changes nothing."""
     for cell_id, now in nights[-1].cells.items():
         earlier = [(n.started, n.cells[cell_id]) for n in nights[:-1] if cell_id in n.cells]
         earlier = [(started, cell) for started, cell in earlier if cell.status in ("passed", "failed")]
@@ -103,6 +106,7 @@ def trends(nights: Sequence[Night]) -> Iterator[Trend]:
 
 
 def what_changed(before: NightCell, after: NightCell) -> tuple[str, ...]:
+    """A phrase for each input that differs between two nights."""
     changes = []
     if before.commit != after.commit:
         changes.append(f"commit {before.commit[:10]} -> {after.commit[:10]}")
@@ -127,7 +131,7 @@ def _short(images: str) -> str:
 
 
 def stale_cells(nights: Sequence[Night], cells: Iterable[str], now: datetime, max_age: timedelta) -> dict[str, int]:
-    """Those whose last pass or failure is too old, with its age in days. A cell that was never tried has no age."""
+    """The cells whose last pass or failure is too old, with its age in days; none that was never tried."""
     stale = {}
     for cell_id in cells:
         tried = [night for night in nights if cell_id in night.cells and night.cells[cell_id].status != "skipped"]

@@ -85,6 +85,7 @@ class RunFolder:
             self.write_record(record.changed(lock_sha256=now))
 
     def read_plan(self) -> Plan:
+        """The run's plan. Raises ConfigError where the folder holds no run."""
         if not self.plan_file.is_file():
             raise ConfigError(
                 f"{self.path} holds no run.", "Start one with `wheelgrid build`, or name another with --run-dir."
@@ -95,13 +96,16 @@ class RunFolder:
         return Lock.read(self.lock_file)
 
     def lock_sha256(self) -> str | None:
+        """The digest of lock.json, or None before there is one."""
         return sha256_of_file(self.lock_file) if self.lock_file.is_file() else None
 
     def read_record(self, cell_id: str) -> CellRecord | None:
+        """A cell's record, or None where it has none."""
         path = self.record_file(cell_id)
         return CellRecord.read(path) if path.is_file() else None
 
     def read_records(self) -> dict[str, CellRecord]:
+        """Every record in the folder, by cell id."""
         paths = sorted(self.path.glob(f"cells/*/{RECORD}"))
         return {path.parent.name: CellRecord.read(path) for path in paths}
 
@@ -109,7 +113,7 @@ class RunFolder:
         record.write(self.record_file(record.id))
 
     def keep_out_of_git(self) -> None:
-        """A run folder inside the checkout must not make it dirty."""
+        """Makes git ignore a new run folder, so that one inside the checkout leaves it clean."""
         if not self.path.is_dir() or not any(self.path.iterdir()):
             write_atomically(self.path / ".gitignore", "*\n")
 

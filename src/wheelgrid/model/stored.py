@@ -43,10 +43,12 @@ class Document(Value):
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Reads a stored file of this or an earlier format."""
         return cls.from_json(read_user_text(path, MAX_DOCUMENT_BYTES), str(path))
 
     @classmethod
     def from_json(cls, text: str, origin: str) -> Self:
+        """Parses a stored document. Raises ConfigError, naming `origin`."""
         again = "Check the path, or fetch the file again."
         try:
             data = json.loads(text)

@@ -16,6 +16,7 @@ FRAMEWORK_VERSION = "{framework_version}"
 
 
 def cell_values(cell: Mapping[str, str], commit: str, branch: str) -> dict[str, str]:
+    """What each template stands for in a cell."""
     return {
         **cell,
         "cuda_version": axes.cuda_version(cell["cuda"]),

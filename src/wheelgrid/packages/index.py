@@ -60,10 +60,12 @@ class Link:
     yanked: bool = False
 
     def rank(self, ranks: dict[Tag, int]) -> int | None:
+        """How well the wheel fits, lowest best; None if it does not."""
         return min((ranks[tag] for tag in self.tags if tag in ranks), default=None)
 
 
 def filename_in(url: str) -> str:
+    """The file name that a URL ends in."""
     return unquote(urlsplit(url).path.rpartition("/")[2])
 
 

@@ -78,13 +78,14 @@ def lock_run(planned: Planned, runtime: Runtime, needed: Collection[str]) -> Loc
 
 
 def lock_only(planned: Planned) -> Lock:
+    """Locks the run, and builds nothing."""
     with planned.machine.cache.in_use():
         runtime = choose_runtime(planned.request.runtime, planned.plan, planned.machine)
         return lock_run(planned, runtime, planned.selected)
 
 
 def build(planned: Planned, *, then_test: bool, options: Options | None = None) -> Outcome:
-    """Cells that the folder already holds in good shape are kept, so a killed run resumes."""
+    """Builds, audits and perhaps tests the cells. Those that the folder already holds are kept, so a run resumes."""
 
     def first_task(cell: Cell, record: CellRecord | None) -> Task | None:
         if not (record and planned.request.reuse and _wheel_is_there(planned, record)):
@@ -95,6 +96,7 @@ def build(planned: Planned, *, then_test: bool, options: Options | None = None) 
 
 
 def test(planned: Planned) -> Outcome:
+    """Tests the wheels that the run folder holds."""
     if not planned.folder.lock_file.is_file():
         raise ConfigError(f"Nothing has been built in {planned.folder.path}.", "Run `wheelgrid build` first.")
     _check_commit(planned)

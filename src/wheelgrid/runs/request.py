@@ -56,10 +56,12 @@ class Request:
         return given or (Path(text) if (text := self.environ.get(variable)) else None)
 
     def read_runner(self) -> Runner:
+        """The runner file, with the options that override it."""
         runner = read_runner(self.path(self.runner, "WHEELGRID_RUNNER"))
         return runner.changed(jobs=self.jobs or runner.jobs, emulate=self.emulate or runner.emulate)
 
     def machine(self, event: EventKind, urls: Iterable[str] = ()) -> Machine:
+        """This host, with the cache scope of the event and any credentials in `urls`."""
         runner = self.read_runner()
         waiter = Waiter(self.stop, self.emit, runner.wait_limit)
         cache = Cache.for_event(cache_root(self.environ), event, waiter)
@@ -68,6 +70,7 @@ class Request:
         )
 
     def named_folder(self) -> RunFolder | None:
+        """The run folder that --run-dir or WHEELGRID_RUN names, if any."""
         path = self.path(self.run_dir, "WHEELGRID_RUN")
         if path and path.exists() and not path.is_dir():
             raise ConfigError(f"{path} is a file, so it cannot be a run folder.", "Give --run-dir a folder.")
@@ -97,6 +100,7 @@ class Planned:
 
 
 def new_run_folder(environ: Mapping[str, str], checkout: Path) -> RunFolder:
+    """A run folder in the cache that does not exist yet."""
     name = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:6]}"
     return RunFolder(_runs_of(environ, checkout) / name)
 
@@ -109,10 +113,12 @@ def latest_run_folder(environ: Mapping[str, str], checkout: Path) -> RunFolder:
 
 
 def has_latest_run(request: Request) -> bool:
+    """Whether the checkout has had a run."""
     return (_runs_of(request.environ, find_checkout(request.source)) / "latest").is_file()
 
 
 def mark_latest(planned: Planned) -> None:
+    """Makes this the run that later commands default to."""
     write_atomically(_runs_of(planned.request.environ, planned.checkout) / "latest", str(planned.folder.path))
 
 
@@ -121,15 +127,18 @@ def _runs_of(environ: Mapping[str, str], checkout: Path) -> Path:
 
 
 def matrix_name(matrix_file: Path, checkout: Path) -> str:
+    """A file's path from the checkout's root, or its whole path if it lies outside."""
     path = matrix_file.resolve()
     return str(path.relative_to(checkout) if path.is_relative_to(checkout) else path)
 
 
 def is_same_source(one: Source, other: Source) -> bool:
+    """Whether two states of a checkout would build the same files."""
     return (one.commit, one.patch_sha256, one.submodules) == (other.commit, other.patch_sha256, other.submodules)
 
 
 def snapshot_for(request: Request, checkout: Path, folder: RunFolder) -> Snapshot:
+    """The checkout's state, leaving out wheelgrid's own folders."""
     return take_snapshot(checkout, [folder.path, cache_root(request.environ), *request.merge_from])
 
 
@@ -166,7 +175,7 @@ def plan_run(request: Request) -> Planned:
 
 
 def continue_run(request: Request, *, reading_only: bool = False) -> Planned:
-    """For steps that need only the run folder and the commit, whatever the working tree holds by now."""
+    """Joins an existing run, whatever the working tree holds by now."""
     event = detect_event(request.environ, request.event, request.ref)
     checkout = find_checkout(request.source)
     folder = request.named_folder()
@@ -219,7 +228,7 @@ def _join(
     chooses = request.cells or (request.among and snapshot)
     selected = select_cells(ids, request.cells, plan.event) if chooses else plan.selected
     if not matrix and (checkout / plan.matrix_file).is_file():
-        # Only for the credentials in its addresses, which the plan does not hold.
+        # Only for the credentials in its URLs, which the plan does not hold.
         with suppress(ConfigError):
             matrix = read_matrix(checkout / plan.matrix_file)
     machine = request.machine(plan.event, matrix.urls() if matrix else ())

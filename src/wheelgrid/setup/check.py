@@ -14,4 +14,5 @@ class Check:
 
     @classmethod
     def fault(cls, name: str, detail: str, fix: str, *, required: bool) -> Self:
+        """A fault: missing if a run needs the thing, else a warning."""
         return cls(name, "missing" if required else "warning", detail, fix)

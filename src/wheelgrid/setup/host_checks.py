@@ -29,6 +29,7 @@ def _gpus_needed(cells: Sequence[Cell], *, optional: bool = False) -> int:
 
 
 def check_compilers(machine: Machine) -> Check:
+    """Whether the host runtime has its compilers."""
     if absent := [name for name in ("gcc", "g++") if not _has_program(machine, name)]:
         detail = f"The host runtime needs {' and '.join(absent)}."
         return Check("compilers", "missing", detail, "On Debian: apt-get install g++")
@@ -36,6 +37,7 @@ def check_compilers(machine: Machine) -> Check:
 
 
 def check_gpus(gpus: Sequence[Gpu], cells: Sequence[Cell], broken: DriverError | None = None) -> Check:
+    """Whether the driver works, and shows as many GPUs as the suites need."""
     if broken:
         return Check.fault("gpu", broken.problem, broken.next_step, required=not cells or _gpus_needed(cells) > 0)
     wanted = _gpus_needed(cells, optional=True)
@@ -54,6 +56,7 @@ def check_gpus(gpus: Sequence[Gpu], cells: Sequence[Cell], broken: DriverError |
 
 
 def check_driver(machine: Machine, gpus: Sequence[Gpu], cells: Sequence[Cell]) -> Iterator[Check]:
+    """Whether the driver runs each of the cells' CUDA versions."""
     if gpus and not cells:
         yield Check("driver", "ok", gpus[0].driver)
     for cuda in sorted({cell.cuda for cell in cells if gpus} - {"cpu"}):
@@ -83,7 +86,7 @@ def _may_have_compat(machine: Machine, cells: Sequence[Cell]) -> bool:
 
 
 def check_toolkit(machine: Machine, engine: dict[str, Any], gpus: Sequence[Gpu], cells: Sequence[Cell]) -> Check:
-    """`engine` is what `docker info` says. An engine with no nvidia runtime still uses the toolkit's hook."""
+    """Whether Docker can hand out GPUs. An engine with no nvidia runtime still uses the toolkit's hook."""
     if "nvidia" in (engine.get("Runtimes") or ()) or _has_program(machine, "nvidia-container-runtime-hook"):
         return Check("toolkit", "ok", "the NVIDIA Container Toolkit is installed")
     if not gpus:
@@ -97,6 +100,7 @@ def check_toolkit(machine: Machine, engine: dict[str, Any], gpus: Sequence[Gpu],
 
 
 def check_emulation(machine: Machine, cells: Sequence[Cell], *, in_docker: bool) -> Iterator[Check]:
+    """Whether cells of another CPU can run here."""
     for arch in sorted({cell.arch for cell in cells} - {host_arch()}):
         required = machine.runner.emulate or all(cell.arch == arch for cell in cells)
         if not in_docker:
@@ -116,7 +120,7 @@ def check_emulation(machine: Machine, cells: Sequence[Cell], *, in_docker: bool)
 
 
 def check_base_image(machine: Machine, client: Any, cells: Sequence[Cell]) -> Iterator[Check]:
-    """The default images start from Debian's, which mmdebstrap makes where no registry gives it."""
+    """Whether the default images' base can be had; mmdebstrap makes it where no registry gives it."""
     arches = {cell.arch for cell in cells if not cell.settings.build.image} if cells else {host_arch()}
     if machine.runner.base_image or not arches:
         return
@@ -133,6 +137,7 @@ def check_base_image(machine: Machine, client: Any, cells: Sequence[Cell]) -> It
 
 
 def check_cache(root: Path) -> Check:
+    """Whether the cache can be written, and has room."""
     existing = next(path for path in (root, *root.parents) if os.path.exists(path))  # noqa: PTH110 (it never raises)
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         return Check("disk", "missing", f"The cache {root} cannot be written.", "Set WHEELGRID_CACHE to a folder.")
@@ -140,6 +145,7 @@ def check_cache(root: Path) -> Check:
 
 
 def check_space(name: str, folder: Path, fix: str) -> Check:
+    """Whether a folder's disk has room."""
     free = shutil.disk_usage(folder).free / 1e9
     if free >= _AMPLE_FREE_GB:
         return Check(name, "ok", f"{free:.0f} GB free in {folder}")

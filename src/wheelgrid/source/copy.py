@@ -22,13 +22,14 @@ _UPDATE_SUBMODULES = "Run: git submodule update --init --recursive"
 
 
 def check_submodules(source: Source, optional: Sequence[str]) -> None:
+    """Raises for a submodule that is neither checked out nor optional."""
     excused = matching(optional, source.missing_submodules)
     if missing := [path for path in source.missing_submodules if path not in excused]:
         raise CellError(f"The submodule {missing[0]} was never checked out.", _UPDATE_SUBMODULES)
 
 
 def copy_source(checkout: Path, source: Source, patch: Path, target: Path) -> None:
-    """The commit and patch decide what is copied, whatever the working tree holds by now."""
+    """Copies the planned commit and patch, whatever the working tree holds by now."""
     git = _clone(checkout, source.commit, target)
     restore_refs(git, source)
     for path, commit in sorted(source.submodules.items()):
@@ -84,6 +85,7 @@ def _clone(origin: Path, commit: str, target: Path) -> Git:
 
 
 def files_in(copy: Path) -> list[str]:
+    """The paths of a copy's files and links, git's own aside."""
     found = []
     for parent, folders, names in os.walk(copy):
         folders[:] = [name for name in folders if name != ".git"]

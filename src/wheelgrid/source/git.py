@@ -21,6 +21,7 @@ class Git:
     root: Path
 
     def run(self, *arguments: str, env: Mapping[str, str] = {}, stdin: bytes = b"") -> bytes:
+        """git's output. Raises where it fails."""
         result = self._spawn(arguments, env, stdin)
         if result.returncode:
             message = result.stderr.decode(errors="replace").strip()
@@ -29,6 +30,7 @@ class Git:
         return result.stdout
 
     def text(self, *arguments: str) -> str:
+        """git's output as text, without the last line break."""
         return os.fsdecode(self.run(*arguments)).removesuffix("\n")
 
     def names(self, *arguments: str, env: Mapping[str, str] = {}) -> list[str]:
@@ -41,10 +43,11 @@ class Git:
         return None if result.returncode else os.fsdecode(result.stdout).removesuffix("\n")
 
     def commit_of(self, revision: str) -> str | None:
+        """The commit that a revision names, or None."""
         return self.answer("rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
 
     def parents_of(self, commit: str) -> list[str]:
-        """From the commit itself, since a shallow clone hides them from every other command."""
+        """A commit's parents, read from the commit itself, since a shallow clone hides them elsewhere."""
         header = self.text("cat-file", "commit", commit).partition("\n\n")[0].split("\n")
         return [line.removeprefix("parent ") for line in header if line.startswith("parent ")]
 
@@ -72,6 +75,7 @@ class Git:
 
 
 def find_checkout(given: Path | None) -> Path:
+    """The root of the git checkout that holds `given`, or the working directory."""
     start = (given or Path()).absolute()
     root = Git(start).answer("rev-parse", "--show-toplevel")
     if not root:

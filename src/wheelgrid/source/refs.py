@@ -8,6 +8,7 @@ from wheelgrid.source.git import Git
 
 
 def tags_in_history(git: Git, commit: str) -> tuple[Tag, ...]:
+    """The tags of the commit and its ancestors."""
     # Only an annotated tag has the third field, which is what it points at.
     fields = "--format=%(refname:strip=2) %(objectname) %(*objectname)"
     rows = (line.split(" ") for line in git.text("for-each-ref", fields, "--merged", commit, "refs/tags").split("\n"))
@@ -15,7 +16,7 @@ def tags_in_history(git: Git, commit: str) -> tuple[Tag, ...]:
 
 
 def digest_of_other_refs(git: Git, commit: str, tags: tuple[Tag, ...]) -> str:
-    """A branch counts the same whether it is local or a remote's, so that a clone has its origin's digest."""
+    """A digest of the other branches and tags. A remote's count as local, so a clone has its origin's."""
     known, refs = {f"refs/tags/{tag.name}" for tag in tags}, set()
     fields = "--format=%(objectname) %(refname)"
     for line in git.text("for-each-ref", fields, "refs/heads", "refs/remotes", "refs/tags").split("\n"):

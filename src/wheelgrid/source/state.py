@@ -39,7 +39,7 @@ class _Repository:
 
 
 def take_snapshot(checkout: Path, ignore: Sequence[Path] = ()) -> Snapshot:
-    """`ignore` names wheelgrid's own folders, in case they lie inside the checkout."""
+    """Reads the checkout's state, leaving out the folders in `ignore`."""
     git = Git(checkout)
     commit = git.commit_of("HEAD")
     if not commit:
@@ -140,7 +140,7 @@ def _patch(repository: _Repository, paths: list[str]) -> bytes:
 
 
 def check_head_belongs_to(event: Event, checkout: Path) -> None:
-    """A push must be at its very commit. A pull request may also be a merge that holds its commit."""
+    """Raises unless HEAD is the pushed commit, or holds the commit under review."""
     if not event.commit or event.kind not in ("pr", "push"):
         return
     git = Git(checkout)

@@ -14,16 +14,18 @@ UNUSED_DAYS = 14
 
 
 def note_pull(machine: Machine, reference: str) -> None:
+    """Remembers that wheelgrid pulled the image, and so may remove it."""
     write_atomically(_note(machine, reference), reference)
 
 
 def note_use(machine: Machine, reference: str) -> None:
+    """Renews the time of a pulled image's last use."""
     with suppress(FileNotFoundError):
         os.utime(_note(machine, reference))
 
 
 def remove_unused(machine: Machine) -> list[str]:
-    """Those that no run has used lately. One that someone has tagged, or that a container holds, stays."""
+    """Removes and returns the pulled images that no run has used lately, unless tagged or in a container."""
     oldest = time.time() - UNUSED_DAYS * 86_400
     notes = [note for note in machine.cache.root.glob("pulled/[!.]*") if note.stat().st_mtime < oldest]
     removed = []

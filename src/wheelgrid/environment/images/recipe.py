@@ -33,7 +33,7 @@ def images_folder() -> Path:
 
 @cache
 def read_pins(arch: str, name: str) -> tuple[ToolPin, ...]:
-    """Empty where nothing of that name is pinned for this CPU."""
+    """The pinned packages of a toolchain; empty where it is not pinned for this CPU."""
     return read_pin_file(images_folder() / "pins" / arch / f"{name}.txt")
 
 
@@ -51,6 +51,7 @@ def _pinned(arch: str, glob: str) -> list[str]:
 
 
 def default_recipe(arch: str, cuda: str, system_packages: tuple[str, ...] = (), cuda_libraries: bool = False) -> Recipe:
+    """The recipe of the default image for a CPU and a CUDA version."""
     toolchains = {tag: read_pins(arch, tag) for tag in _pinned(arch, "cp3*")}
     if cuda != "cpu":
         if not read_pins(arch, cuda):
@@ -79,4 +80,5 @@ def own_base_tag(arch: str) -> str:
 
 
 def reference_to(recipe: Recipe) -> str:
+    """What a lock calls the recipe's image."""
     return DEFAULT_PREFIX + sha256_of_value(recipe.model_dump())

@@ -18,6 +18,7 @@ class NoEngineError(InfrastructureError):
 
 
 def connect(machine: Machine) -> Any:
+    """A client of the Docker engine. Raises NoEngineError."""
     import docker
 
     try:
@@ -33,6 +34,7 @@ def connect(machine: Machine) -> Any:
 
 @contextmanager
 def engine_errors(doing: str) -> Iterator[None]:
+    """Turns the Docker client's errors into wheelgrid's. `doing` completes "Docker could not"."""
     import docker
     import requests
 
@@ -60,6 +62,7 @@ def foreign_file_system() -> InfrastructureError:
 
 
 def find_image(client: Any, reference: str) -> dict[str, Any] | None:
+    """What the engine knows of an image, or None if it lacks it."""
     import docker
 
     try:
@@ -91,6 +94,7 @@ def resolve_tag(client: Any, named: str) -> str:
 
 
 def pull(client: Any, machine: Machine, reference: str, arch: str) -> None:
+    """Pulls an image for a CPU, reporting progress."""
     import docker
 
     machine.emit(Notice(f"Pulling {reference}"))
@@ -115,7 +119,7 @@ def _registry_error(named: str, reason: str) -> WheelgridError:
     reason = " ".join(reason.split())[:200]
     if re.search(r"manifest unknown|not found|denied|unauthorized|invalid reference|no matching manifest", reason):
         return CellError(f"The image {named} cannot be had: {reason}.", "Check its name, or run docker login.")
-    return InfrastructureError(f"The registry of {named} does not answer: {reason}.", "Try again later.")
+    return InfrastructureError(f"The registry of {named} does not answer: {reason}.", "Retry later.")
 
 
 def caller(client: Any) -> str:

@@ -81,12 +81,13 @@ class Runtime(Protocol):
 
 
 def launch_arguments(root: str, site: Site, python: str | None) -> list[str]:
+    """The arguments for /bin/sh that start the job in the work folder."""
     return [f"{root}/tools/inside/launch.sh", root, site.cell.python, python or ""]
 
 
 @contextmanager
 def lifeline(work: Path) -> Iterator[None]:
-    """The job waits for this lock and ends itself on getting it, so it never outlives even a killed run."""
+    """Holds the lock whose release ends the job, so that it never outlives even a killed run."""
     with (work / LIFELINE).open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield

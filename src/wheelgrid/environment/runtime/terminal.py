@@ -13,7 +13,7 @@ _SECONDS_BETWEEN_SIZE_CHECKS = 0.2
 
 
 def converse(container: Any, attached: Any) -> None:
-    """Returns when the shell has ended, with the terminal as it was."""
+    """Connects the terminal to the container until its shell ends, and then restores it."""
     from docker.utils.socket import frames_iter
 
     connection = getattr(attached, "_sock", attached)

@@ -15,8 +15,8 @@ from wheelgrid.machine.progress import Transfer
 if TYPE_CHECKING:
     import requests
 
-# Tries in a row that bring no new byte.
-_FRUITLESS_TRIES = 4
+# Attempts in a row that bring no new byte.
+_FRUITLESS_ATTEMPTS = 4
 _CHUNK = 1 << 16
 _log = logging.getLogger(__name__)
 
@@ -122,7 +122,7 @@ def _transfer(machine: Machine, url: str, filename: str, partial: Path, only_ver
         shutil.copyfile(path, partial)
         return
     most = fruitless = 0
-    while fruitless < _FRUITLESS_TRIES:
+    while fruitless < _FRUITLESS_ATTEMPTS:
         done = partial.stat().st_size if partial.exists() else 0
         wanted = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={done}-"} if done else {})
         response = machine.network.get(url, wanted)
@@ -134,7 +134,7 @@ def _transfer(machine: Machine, url: str, filename: str, partial: Path, only_ver
                 fruitless += 1
                 continue
             if only_version and _version_of(response) != only_version:
-                raise InfrastructureError(f"{url} changed while it was being downloaded.", "Try again.")
+                raise InfrastructureError(f"{url} changed while it was being downloaded.", "Retry.")
             total = _total_size(response)
             with partial.open("ab" if response.status_code == 206 else "wb") as file:
                 try:
@@ -152,7 +152,7 @@ def _transfer(machine: Machine, url: str, filename: str, partial: Path, only_ver
                 fruitless = 0 if file.tell() > most else fruitless + 1
                 most = max(most, file.tell())
         machine.stop.wait(0.2 * fruitless)
-    raise InfrastructureError(f"The download of {url} keeps breaking off.", "Try again; it resumes where it stopped.")
+    raise InfrastructureError(f"The download of {url} keeps breaking off.", "Retry; it resumes where it stopped.")
 
 
 def _refuse_web_page(url: str, download: Path) -> None:

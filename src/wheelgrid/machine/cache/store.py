@@ -59,6 +59,7 @@ class Cache:
 
     @classmethod
     def for_event(cls, root: Path, event: EventKind, waiter: Waiter | None = None) -> "Cache":
+        """The scope that this kind of event writes to."""
         return cls(root, PUSH_SCOPE if event == "push" else OPEN_SCOPE, waiter or Waiter())
 
     @property
@@ -66,6 +67,7 @@ class Cache:
         return (self,) if self.scope == PUSH_SCOPE else (self, Cache(self.root, PUSH_SCOPE))
 
     def folder(self, kind: str) -> Path:
+        """This scope's folder for a kind of entry, made if need be."""
         path = self.root / self.scope / kind
         path.mkdir(parents=True, exist_ok=True)
         return path
@@ -121,6 +123,7 @@ class Cache:
             return None
 
     def remember(self, key: str, fact: object) -> None:
+        """Stores a small fact that JSON can hold."""
         write_atomically(self.folder("facts") / f"{key}.json", json.dumps(fact))
 
     @contextmanager
@@ -155,6 +158,7 @@ class Cache:
 
 
 def seal(entry: Path) -> None:
+    """Marks an entry as finished, with the size and time of each of its files."""
     files = {}
     for parent, _, names in os.walk(entry):
         for name in names:
@@ -165,10 +169,12 @@ def seal(entry: Path) -> None:
 
 
 def sealed_sizes(entry: Path) -> dict[str, int]:
+    """The size of each file of a sealed entry."""
     return {name: size for name, (size, _) in json.loads((entry / SEAL).read_bytes())["files"].items()}
 
 
 def discard(entry: Path) -> None:
+    """Removes an entry."""
     # The seal goes first, so that a kill halfway leaves nothing that looks whole.
     (entry / SEAL).unlink(missing_ok=True)
     remove_tree(entry)

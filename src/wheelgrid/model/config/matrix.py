@@ -52,21 +52,22 @@ class Matrix(Settings):
     cache: SharedCache | None = None
 
     def digest(self) -> str:
+        """A digest of the keys that the file gives, whatever their spelling."""
         return sha256_of_value(self.written())
 
     def urls(self) -> list[str]:
-        """Every index and wheel address, as written."""
+        """Every index and wheel URL, as written."""
         tables = [self, *self.override]
         named = [(*t.package.indexes, t.framework.index, t.framework.url) for t in tables]
-        return [address for addresses in named for address in addresses if address]
+        return [url for group in named for url in group if url]
 
     def without_credentials(self) -> Self:
-        """What is planned gets stored and published."""
+        """The matrix with no credentials in its URLs, since what is planned is stored and published."""
         return self.model_validate(json.loads(without_credentials(json.dumps(self.written()))))
 
 
 def find_matrix_file(checkout: Path, given: Path | None) -> Path:
-    """`given` is tried from the working directory first, then from the checkout's root."""
+    """The matrix file's path. `given` is tried from the working directory first, then from the checkout's root."""
     if given:
         return given.absolute() if given.exists() or not (checkout / given).exists() else checkout / given
     project = checkout / "pyproject.toml"
@@ -86,6 +87,7 @@ def _tool_table(project: Path) -> object:
 
 
 def read_matrix(path: Path) -> Matrix:
+    """Reads and validates a matrix file, or a pyproject.toml's [tool.wheelgrid]."""
     data = _tool_table(path) if path.name == "pyproject.toml" else read_toml(path)
     if not isinstance(data, dict):
         raise ConfigError(f"{path} has no [tool.wheelgrid] table.", "Add one, or name another file with -m.")

@@ -77,6 +77,7 @@ class Runner(Table):
         return passed | self.env
 
     def proxy_variables(self) -> dict[str, str]:
+        """The usual proxy variables, if the runner file names a proxy."""
         if not self.proxy:
             return {}
         direct = ",".join(("localhost", "127.0.0.1", *self.no_proxy))
@@ -85,4 +86,5 @@ class Runner(Table):
 
 
 def read_runner(path: Path | None) -> Runner:
+    """Reads and validates a runner file; with none, the defaults."""
     return Runner.read(read_toml(path), str(path)) if path else Runner()

@@ -7,6 +7,7 @@ from wheelgrid.model.config.runner import Runner
 
 
 def json_schema(kind: str) -> dict[str, Any]:
+    """The JSON Schema of the 'matrix' or the 'runner' file."""
     schema = (Runner if kind == "runner" else Matrix).model_json_schema()
     for table in (schema, *schema.get("$defs", {}).values()):
         table["properties"] = {key: _as_written(key, value) for key, value in table["properties"].items()}

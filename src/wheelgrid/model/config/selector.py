@@ -25,4 +25,5 @@ class Selector(Table):
     flavor: Annotated[tuple[Flavor, ...], Listed] = ()
 
     def matches(self, values: dict[str, str]) -> bool:
+        """Whether a cell with these axis values is selected."""
         return all(not wanted or values.get(name) in wanted for name, wanted in self)

@@ -29,7 +29,7 @@ class Package(Table):
 class Framework(Table):
     package: str | None = Field(None, description="The distribution to build against; leave out for none.")
     index: str | None = Field(None, description="The only index, page of links or folder it comes from.")
-    url: str | None = Field(None, description="One wheel's address, instead of an index.")
+    url: str | None = Field(None, description="One wheel's URL, instead of an index.")
     version: str = Field("", description="A version specifier, such as >=3.5.0.dev0.")
     version_from: str | None = Field(None, description="A pyproject.toml or requirements file that gives it instead.")
 

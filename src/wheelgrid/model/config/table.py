@@ -21,6 +21,7 @@ _LONG_DOTTED_KEY = re.compile(
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Parses a TOML file within the limits of size and nesting."""
     try:
         too_deep = bool(_LONG_DOTTED_KEY.search(text := read_user_text(path)))
         # Floats stay text, so that an unquoted 3.10 is not taken for 3.1.
@@ -91,6 +92,7 @@ class Table(Value):
 
     @classmethod
     def read(cls, data: Mapping[str, object], origin: str) -> Self:
+        """Validates a table. Raises ConfigError, naming `origin` and the key."""
         try:
             return cls.model_validate(data)
         except ValidationError as error:

@@ -18,7 +18,7 @@ LAST_GOOD = "last-good"
 
 
 def history_folder(environ: Mapping[str, str], checkout: Path, matrix_file: str) -> Path:
-    """Clones of one repository share it, so that a pull request's job finds what the nightly job left."""
+    """The folder of a matrix's history. Clones share it, so a pull request finds what the nightly left."""
     if named := environ.get("WHEELGRID_HISTORY"):
         return Path(named).expanduser().absolute()
     origin = Git(checkout).answer("config", "remote.origin.url") or str(checkout)
@@ -27,10 +27,12 @@ def history_folder(environ: Mapping[str, str], checkout: Path, matrix_file: str)
 
 
 def last_good_file(planned: Planned) -> Path:
+    """Where the lock of the last green run is kept."""
     return history_folder(planned.request.environ, planned.checkout, planned.plan.matrix_file) / "last-good.json"
 
 
 def find_last_good(planned: Planned) -> Path | None:
+    """The last good lock if it fits this run's cells; else None, with a warning."""
     if planned.plan.event == "push":
         raise ConfigError("A push reads nothing that other runs left behind.", "Give --lock a file, or leave it out.")
     why_not = "No green run has left a lock yet"
@@ -53,7 +55,7 @@ def _fits(locked: CellLock | None, cell: Cell) -> bool:
 
 
 def keep_if_green(planned: Planned, summary: RunSummary) -> None:
-    """Only a run of all its event's cells counts, and never a pull request's."""
+    """Keeps the lock as the last good one, if all the cells of an event other than a pull request passed."""
     whole = len(summary.cells) == len(planned.plan.cells)
     if not whole or summary.status != "passed" or summary.event == "pr" or planned.request.lock:
         return

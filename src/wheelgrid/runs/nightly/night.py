@@ -40,7 +40,7 @@ class NightOptions:
 
 
 def run_night(request: Request, now: datetime, options: NightOptions) -> tuple[flow.Outcome, History]:
-    """The history ends with this night."""
+    """Runs one night, and returns its outcome and the history that now ends with it."""
     environ = {**request.environ, "PATH": f"{request.environ.get('PATH') or os.defpath}:{_USUAL_PATH}"}
     checkout = find_checkout(request.source)
     matrix_file = find_matrix_file(checkout, request.path(request.matrix, "WHEELGRID_MATRIX"))

@@ -60,6 +60,7 @@ def find_boundary(count: int, is_bad: Callable[[int], bool | None]) -> Boundary:
 
 
 def bisect(request: Request, place: str, good: str) -> Bisection:
+    """Searches the nightlies between `good` and the record's own for the first on which the cell fails."""
     machine = replaying_machine(request)
     recorded = read_recorded(place, machine.network)
     pins = _nightlies(recorded, good, find_checkout(request.source), machine)
@@ -137,7 +138,7 @@ def _verify_ends(probes: _Probes, good: Pin, bad: Pin) -> None:
         if not verdict and pin is bad:
             raise CellError(
                 f"The cell passes on {pin.version}, so there is no break to find.",
-                "The failure may be flaky; --no-cache tries again.",
+                "The failure may be flaky; --no-cache runs it again.",
             )
 
 

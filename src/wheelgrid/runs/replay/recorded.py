@@ -52,25 +52,25 @@ class Recorded:
 
 
 def replaying_machine(request: Request) -> Machine:
-    """Today's matrix decides nothing, but it may hold the credentials that a record never does."""
-    addresses: list[str] = []
+    """The machine for a replay, with any credentials that today's matrix holds and a record never does."""
+    urls: list[str] = []
     with suppress(ConfigError):
         given = request.path(request.matrix, "WHEELGRID_MATRIX")
-        addresses = read_matrix(find_matrix_file(find_checkout(request.source), given)).urls()
-    return request.machine("local", addresses)
+        urls = read_matrix(find_matrix_file(find_checkout(request.source), given)).urls()
+    return request.machine("local", urls)
 
 
 def read_recorded(place: str, network: Network) -> Recorded:
-    """From a run folder's cell.json, the cell's folder or its wheel, or a published wheel's path or address."""
+    """Reads a record and its lock from a cell.json, a cell's folder, or a wheel's path or URL."""
     if place.startswith(("http://", "https://")):
-        recorded = _from_address(urldefrag(place).url, network)
+        recorded = _from_url(urldefrag(place).url, network)
     else:
         recorded = _from_path(local_path(place) or Path(place))
     _check_lock_fits(recorded)
     return _with_framework_digest(recorded)
 
 
-def _from_address(url: str, network: Network) -> Recorded:
+def _from_url(url: str, network: Network) -> Recorded:
     if not url.endswith((".whl", sidecars.RECORD)):
         raise ConfigError(f"{url} is neither a wheel nor its record.", "Download the run folder, and give a path.")
     wheel = url.removesuffix(sidecars.RECORD)
@@ -105,12 +105,12 @@ def _intact_wheel(record: CellRecord, folder: Path) -> Path | None:
 def _download(network: Network, url: str) -> bytes:
     response = network.get(url)
     if response is None:
-        raise ConfigError(f"{url} does not exist.", "Give the address of a wheel that wheelgrid published.")
+        raise ConfigError(f"{url} does not exist.", "Give the URL of a wheel that wheelgrid published.")
     try:
         with response:
             return response.content
     except OSError as error:
-        raise InfrastructureError(f"The download of {url} broke off.", "Try again.") from error
+        raise InfrastructureError(f"The download of {url} broke off.", "Retry.") from error
 
 
 def _matching_lock(record: CellRecord, candidates: list[bytes], place: str) -> bytes:
@@ -145,7 +145,7 @@ def _with_framework_digest(recorded: Recorded) -> Recorded:
 def run_recorded(
     request: Request, recorded: Recorded, folder: RunFolder, options: Options, *, then_test: bool
 ) -> flow.Outcome:
-    """Always as a local run with nothing to publish to, whatever made the record."""
+    """Runs a recorded cell, always as a local run with nothing to publish to."""
     record, cell, wheel = recorded.record, recorded.cell, recorded.wheel
     if record.wheel and recorded.built_elsewhere and not wheel:
         raise ConfigError(

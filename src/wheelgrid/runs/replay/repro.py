@@ -25,6 +25,7 @@ class Replay:
 
 
 def replay(request: Request, place: str, *, worktree: bool, shell: bool, tests: tuple[str, ...]) -> Replay:
+    """Replays the record at `place` in a new run folder, and compares the two."""
     recorded = read_recorded(place, replaying_machine(request).network)
     record, checkout = recorded.record, find_checkout(request.source)
     # WHEELGRID_RUN may well name the very run that is being replayed.

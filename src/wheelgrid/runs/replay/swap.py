@@ -18,6 +18,7 @@ from wheelgrid.source.git import find_checkout
 def run_with_framework(
     request: Request, recorded: Recorded, pin: Pin, folder: RunFolder, *, then_test: bool
 ) -> CellRecord:
+    """Runs a recorded cell against another framework wheel, and returns the new record."""
     lock, cell_id = recorded.lock, recorded.record.id
     swapped, dependencies = _swap(request, recorded, pin)
     recorded = replace(recorded, lock_bytes=lock.changed(cells={cell_id: swapped}).to_json().encode())

@@ -25,7 +25,7 @@ from wheelgrid.runs.schedule.ray_placement import Node, Share, able_nodes, place
 from wheelgrid.runs.schedule.tasks import Task
 
 # A cell that itself brings nodes down must not be let loose on all of them.
-TRIES = 3
+ATTEMPTS = 3
 _SECONDS_TO_STOP = 60
 
 
@@ -107,8 +107,10 @@ class RayExecutor:
                     advice = error.next_step or "See Ray's logs on that node, then run again."
                 except (CellError, InfrastructureError, OSError) as error:
                     return self._give_up(task, record, from_os_error(error) if isinstance(error, OSError) else error)
-                if len(tried) == TRIES:
-                    return self._give_up(task, record, InfrastructureError(f"After {TRIES} tries: {problem}", advice))
+                if len(tried) == ATTEMPTS:
+                    return self._give_up(
+                        task, record, InfrastructureError(f"After {ATTEMPTS} attempts: {problem}", advice)
+                    )
                 try:
                     node, share = self._wait_for_room(task, tried)
                 except InfrastructureError as error:

@@ -48,7 +48,7 @@ class Member:
 
 
 def connect(environ: Mapping[str, str]) -> None:
-    """Once for the process; Ray disconnects at exit."""
+    """Joins the cluster at RAY_ADDRESS, once for the process. Ray disconnects at exit."""
     if ray.is_initialized():
         return
     address = environ.get("RAY_ADDRESS", "").strip()
@@ -111,6 +111,8 @@ def members() -> list[Member]:
 
 
 def check_version(machine: Machine, member: Member) -> None:
+    """Raises unless the node has this version of wheelgrid."""
+
     # Nested, so that Ray sends its code: the node may have no wheelgrid to find it in.
     def installed() -> str:
         try:
@@ -128,6 +130,7 @@ def check_version(machine: Machine, member: Member) -> None:
 
 
 def wait_for(machine: Machine, pending: Any, seconds: float = float("inf")) -> None:
+    """Waits for a remote call, until an interrupt or the time limit."""
     deadline = time.monotonic() + seconds
     while not ray.wait([pending], timeout=0.2)[0]:
         machine.check_stop()

@@ -47,12 +47,12 @@ class RunFiles:
     def _indexes_in_checkout(self) -> list[Path]:
         """The built wheel's own requirements are resolved on the node, and may lie in these folders."""
         run = self._run
-        addresses = {address for cell in run.plan.cells for address in cell.settings.package.indexes}
-        paths = filter(None, (local_path(as_url(address, run.checkout)) for address in addresses))
+        urls = {url for cell in run.plan.cells for url in cell.settings.package.indexes}
+        paths = filter(None, (local_path(as_url(url, run.checkout)) for url in urls))
         return sorted(path for path in paths if run.checkout in path.parents and path.exists())
 
     def local_wheels(self, task: Task, record: CellRecord) -> list[Pin]:
-        """Those of the task's wheels whose address is a file."""
+        """Those of the task's wheels whose URL is a file."""
         locked = self._run.lock.cells[task.cell.id]
         environments = [*locked.suites.values(), *filter(None, [locked.build] if task.kind == "build" else [])]
         groups = [

@@ -36,6 +36,7 @@ class Link:
         self._has_source = False
 
     def open(self) -> Capacity:
+        """Prepares the node, and returns what it offers."""
         self._workspace, own = answer(self._run.machine, self.actor.open.remote(self._spec), ANSWER_SECONDS)
         capacity: Capacity = own
         offered = self._member.resources
@@ -47,7 +48,7 @@ class Link:
         )
 
     def is_alive(self) -> bool:
-        """Asked after a task has died. A node that is going down may answer for a moment longer than its task."""
+        """Whether the node still answers, after a pause: one that is going down may outlast its task."""
         self._run.machine.stop.wait(2)
         try:
             answer(self._run.machine, self.actor.ping.remote(), ANSWER_SECONDS)
@@ -56,7 +57,7 @@ class Link:
         return True
 
     def perform(self, task: Task, record: CellRecord, share: Share) -> CellRecord:
-        """The driver's folder of the cell changes only once the whole result is back."""
+        """Runs a task on the node. The driver's folder of the cell changes only once the whole result is back."""
         folder, remote = self._run.folder.cell_folder(record.id), RunFolder(Path(RUN)).cell_folder(record.id)
         self._supply(self._files.local_wheels(task, record))
         mine = digests_in(folder)
@@ -95,7 +96,7 @@ class Link:
                 try:
                     wheel = download_dependency(self._run.machine, pin)
                 except (CellError, InfrastructureError):
-                    continue  # The node may have it at that address. If not, the step that needs it says so.
+                    continue  # The node may have it at that url. If not, the step that needs it says so.
                 self._send(wheel, name := Path(INBOX, pin.filename))
                 self._ask("keep", str(name), pin)
 

@@ -117,7 +117,7 @@ class NodeActor:
         return [pin for pin in pins if not self._machine.cache.find("downloads", pin.sha256 or "")]
 
     def keep(self, name: str, pin: Pin) -> None:
-        """Into the cache, where a step looks before it tries the pin's address."""
+        """Into the cache, where a step looks before it tries the pin's URL."""
         fetch(self._machine, (self._workspace / name).as_uri(), pin.filename, pin.sha256 or "")
         (self._workspace / name).unlink()
 

@@ -49,7 +49,7 @@ class Node:
 
 
 def able_nodes(nodes: Sequence[Node], task: Task, event: EventKind) -> list[Node]:
-    """Those that can do most of the task, busy or not. Raises where there is none."""
+    """The nodes that can do most of the task, busy or not. Raises where there is none."""
     arch = task.cell.arch
     able = [n for n in nodes if n.capacity.arch == arch] or [n for n in nodes if arch in n.capacity.emulated]
     if not able:
@@ -68,7 +68,7 @@ def able_nodes(nodes: Sequence[Node], task: Task, event: EventKind) -> list[Node
 
 
 def place(able: Sequence[Node], task: Task, builds: int) -> tuple[Node, Share] | None:
-    """None where all are busy. `builds` is how many builds want these nodes now, this one too."""
+    """A node and a share of it, or None where all are busy. `builds` is how many want these nodes now."""
     if task.kind == "test":
         offers = [(node, share) for node in able if (share := _test_share(node, task.cell))]
         # Nodes with GPUs are kept for the tests that need them.

@@ -10,7 +10,7 @@ from wheelgrid.runs.schedule.tasks import Executor, Task
 
 
 def schedule(run: Run, executor: Executor, tasks: Sequence[Task], *, then_test: bool) -> dict[str, CellRecord]:
-    """`tasks` holds each cell's first task. One cell's failure stops no other."""
+    """Runs each cell's first task and those that follow it, and returns the records. A failure stops no other."""
     waiting = sorted(tasks, key=lambda task: -_last_seconds(run, task.cell))
     running: dict[Future[CellRecord], Task] = {}
     warmed: set[Hashable] = set()

@@ -26,7 +26,7 @@ class Choice:
 def choose_newest(
     offers: Mapping[str, Mapping[Version, Pin]], wanted: str, network: Network, *, releases_first: bool
 ) -> Choice:
-    """`offers` holds each cell's wheels by version; `wanted` names the package and specifier, for messages."""
+    """The newest version that every cell has a wheel of. `wanted` names the package, for messages."""
     common = set.intersection(*(set(offer) for offer in offers.values()))
     if not common:
         newest = {cell: max(offer) for cell, offer in offers.items()}

@@ -39,7 +39,7 @@ def is_from_same_source(locked: CellLock, wanted: Framework) -> bool:
 
 
 def without_cuda_label(version: Version) -> Version:
-    """PyTorch labels one release +cu129 on one index and +cu130 on the next; those are one version."""
+    """The version without PyTorch's +cu130, since one release has such a label on each index."""
     return Version(version.public) if _CUDA_LABEL.fullmatch(version.local or "") else version
 
 
@@ -50,7 +50,7 @@ def index_of(cell: Cell, checkout: Path, network: Network) -> str:
 
 
 def require_offers(links: Sequence[Link], cell: Cell, index: str) -> dict[Version, Pin]:
-    """Those that fit the cell's own specifier. Raises where there is none."""
+    """The wheels that fit the cell and its specifier, by version. Raises where there is none."""
     framework = cell.settings.framework
     if not links:
         raise CellError(

@@ -71,7 +71,7 @@ def select(ids: Iterable[str], globs: Iterable[str], where: str) -> tuple[str, .
 
 
 def resolve_settings(matrix: Matrix, values: Mapping[str, str], event: str, origin: str) -> CellSettings:
-    """`values` holds the cell's axis values and all else that a template may use."""
+    """A cell's settings, with overrides applied and templates filled in from `values`."""
     layers = [matrix, *(o for o in matrix.override if o.when.matches({**values, "event": event}))]
     merged: dict[str, Any] = {}
     for layer in layers:

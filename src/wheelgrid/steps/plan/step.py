@@ -75,6 +75,7 @@ def make_plan(
 
 
 def select_cells(ids: Sequence[str], globs: Sequence[str], event: str) -> tuple[str, ...]:
+    """The ids that --cell selects; all where it is not given."""
     if not ids:
         raise ConfigError(f"event.{event}.cells is empty, so nothing would run.", "Name at least one cell.")
     return select(ids, globs or ["*"], f"--cell, among the cells of a {event} run")

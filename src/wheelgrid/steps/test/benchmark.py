@@ -17,6 +17,7 @@ class Baseline(Document):
 
 
 def read_baseline(path: Path, name: str) -> Baseline:
+    """The committed baseline; empty where there is none yet."""
     try:
         return Baseline.read(path) if path.exists() else Baseline()
     except ConfigError as error:
@@ -24,6 +25,7 @@ def read_baseline(path: Path, name: str) -> Baseline:
 
 
 def measured(outcomes: Sequence[CaseResult]) -> dict[str, float]:
+    """The seconds that each passed benchmark recorded."""
     times = {}
     for outcome in (o for o in outcomes if PROPERTY in o.properties and o.outcome == "passed"):
         try:

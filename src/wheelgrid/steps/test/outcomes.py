@@ -29,10 +29,12 @@ class CaseResult(Value):
 
 
 def count(outcomes: Iterable[CaseResult]) -> TestCounts:
+    """How many tests had each outcome."""
     return TestCounts(**Counter("flaky" if outcome.flaky else outcome.outcome for outcome in outcomes))
 
 
 def junit_xml(suites: Mapping[str, Sequence[CaseResult]]) -> str:
+    """One JUnit report of all suites."""
     root = ElementTree.Element("testsuites")
     for name, outcomes in suites.items():
         counts = count(outcomes)
