@@ -21,6 +21,7 @@ from wheelgrid.environment.unpacked import obtain_unpacked
 from wheelgrid.environment.venv import assemble, site_of, unpack
 from wheelgrid.inside.build_tasks import CompileBytecode
 from wheelgrid.inside.job import Job, LockedFramework, Task
+from wheelgrid.inside.test_tasks import OnGpus
 from wheelgrid.machine.cache.store import seal
 from wheelgrid.machine.gpus import Gpu
 from wheelgrid.machine.steplog import StepLog
@@ -120,9 +121,12 @@ class WorkDir:
             text = text.replace(root, "")
         return self.run.machine.redact(text)
 
-    def failure(self, exit_code: int) -> CellError | InfrastructureError:
+    def failure(self, exit_code: int, stage: str) -> CellError | InfrastructureError:
         """The error for a job that ended badly, with the cause that its log gives."""
-        cause = explain(self.log.latest_part(self.folder / "latest.log"), exit_code, self._roots())
+        build = self.run.lock.cells[self.cell.id].build
+        versions = {pin.name: pin.version for pin in (build.packages if build else ())}
+        log = self.log.latest_part(self.folder / "latest.log")
+        cause = explain(log, exit_code, self._roots(), stage=stage, versions=versions)
         if cause.out_of_memory:
             return OutOfMemoryError(cause.text)
         return InfrastructureError(cause.text) if cause.infrastructure else CellError(cause.text)
@@ -172,7 +176,7 @@ class WorkDir:
         if job.shell and "problem" in result:
             raise ShellClosed
         if "exit_code" in result:
-            raise self.failure(result["exit_code"])
+            raise self.failure(result["exit_code"], "test" if isinstance(job.task, OnGpus) else "build")
         return result, ended
 
 

@@ -99,14 +99,14 @@ def _solve(machine: Machine, needs: Needs, scratch: Path) -> str:
     network = machine.network
     indexes = [*needs.indexes, *_offer_own_dependencies(machine, needs, scratch / "own"), network.default_index]
     try:
-        return _run_uv(machine, needs.target, scratch, indexes, "first-index")
+        return _run_uv(machine, needs, scratch, indexes, "first-index")
     except CellError:
         indexes += filter(None, [needs.framework_index])
         if not needs.indexes and not needs.framework_index:
             _check_not_in_maintenance(network, indexes)
             raise
     _check_not_in_maintenance(network, indexes)
-    return _run_uv(machine, needs.target, scratch, indexes, "unsafe-first-match")
+    return _run_uv(machine, needs, scratch, indexes, "unsafe-first-match")
 
 
 def _check_not_in_maintenance(network: Network, indexes: Iterable[str]) -> None:
@@ -141,8 +141,8 @@ def _anchor(link: Link, network: Network) -> str:
     return f'<a href="{escape(href)}" data-requires-python="{escape(link.requires_python or "")}">{pin.filename}</a>'
 
 
-def _run_uv(machine: Machine, target: Target, scratch: Path, urls: Sequence[str], strategy: str) -> str:
-    network = machine.network
+def _run_uv(machine: Machine, needs: Needs, scratch: Path, urls: Sequence[str], strategy: str) -> str:
+    network, target = machine.network, needs.target
     minor = max((m for m in _UV_GLIBC_MINORS if m <= int(target.glibc.split(".")[1])), default=17)
     folders = [url for url in urls if _is_flat(url) and url != network.default_index]
     *first, last = (network.with_credentials(url) for url in dict.fromkeys(urls) if url not in folders)
@@ -167,7 +167,8 @@ def _run_uv(machine: Machine, target: Target, scratch: Path, urls: Sequence[str]
     }
     result = machine.waiter.run(command, cwd=scratch, env={name: value for name, value in variables.items() if value})
     if result.returncode:
-        cause = explain_text(machine.redact(result.stderr), result.returncode)
+        versions = {needs.framework.name: needs.framework.version} if needs.framework else {}
+        cause = explain_text(machine.redact(result.stderr), result.returncode, versions=versions)
         if cause.offline:
             # The usual advice is about containers, and this ran on the host.
             raise InfrastructureError(cause.text.splitlines()[0], "Check this host's network and proxy.")

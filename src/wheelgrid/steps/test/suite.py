@@ -92,7 +92,9 @@ def _with_cause(outcome: CaseResult) -> CaseResult:
     """A script that only exited badly has its cause in its output."""
     if not outcome.exit_code:
         return outcome
-    return outcome.changed(message=" ".join(explain_text(outcome.text, outcome.exit_code).text.splitlines()))
+    return outcome.changed(
+        message=" ".join(explain_text(outcome.text, outcome.exit_code, stage="test").text.splitlines())
+    )
 
 
 def _cleaned(workdir: WorkDir, value: object) -> object:
@@ -194,7 +196,7 @@ def _fault(workdir: WorkDir, report: _Report, outcomes: Sequence[CaseResult]) ->
     if report.problems:
         return report.problems[0]
     if report.unexplained_exit:
-        raise workdir.failure(report.unexplained_exit)
+        raise workdir.failure(report.unexplained_exit, "test")
     return None
 
 
