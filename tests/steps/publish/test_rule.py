@@ -1,6 +1,7 @@
 import json
 import logging
 import random
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -13,7 +14,7 @@ from wheelgrid.base.errors import ConfigError, PublishRefusedError
 from wheelgrid.model import records
 from wheelgrid.model.event import Event, detect_event
 from wheelgrid.model.findings import AuditResult, finding
-from wheelgrid.steps.publish.rule import why_no_upload
+from wheelgrid.steps.publish.rule import Evidence, objections, why_no_upload
 from wheelgrid.steps.publish.step import check_before_building
 from wheelgrid.storage.buckets.endpoints import public_url
 from wheelgrid.storage.urls import parse_folder
@@ -21,6 +22,7 @@ from wheelgrid.storage.urls import parse_folder
 OTHER = "cu129-py312-x86_64"
 
 
+@pytest.mark.slow
 def test_no_combination_but_a_true_push_writes(checkout, place, server):
     run = make_run(checkout, place, latest="latest/", cache=True, branches=["*"], tags=["*"])
     plan, record, draw = run.plan, run.record, random.Random(7)
@@ -54,6 +56,11 @@ def edited(source):
     return source.changed(changed_paths=("setup.py",))
 
 
+def without_lock(run):
+    for record in run.folder.read_records().values():
+        run.folder.write_record(record.changed(lock_sha256=None))
+
+
 SPOILERS = {
     "checkout has uncommitted changes: new.py": lambda run: (run.checkout / "new.py").touch(),
     "checkout is at": lambda run: commit(run.checkout),
@@ -62,6 +69,9 @@ SPOILERS = {
     "built with uncommitted": lambda run: run.change_record(source=edited(run.record.source)),
     "recorded for refs/heads/main at ffff": lambda run: run.change_record(commit="f" * 40),
     "recorded for refs/tags/v1": lambda run: run.change_record(ref="refs/tags/v1"),
+    "recorded for refs/heads/main at": lambda run: run.change_record(source=run.plan.source.changed(commit="f" * 40)),
+    "holds the record of": lambda run: shutil.copy(run.folder.record_file(CELL), run.folder.record_file(OTHER)),
+    "not built under": lambda run: (run.folder.lock_file.unlink(), without_lock(run)),
     "built elsewhere": lambda run: run.change_record(wheel=run.record.wheel.changed(key=None)),
     "lock.json": lambda run: run.folder.lock_file.write_text("{}"),
     "differs from its record": lambda run: run.wheel.write_bytes(run.wheel.read_bytes() + b"\0"),
@@ -81,6 +91,23 @@ def test_one_bad_cell_or_checkout_stops_the_whole_matrix(checkout, place, server
     assert server.requests == []
 
 
+def test_only_what_leaves_the_host_is_judged(checkout, place):
+    run = make_run(checkout, place, cells=[CELL, OTHER], to="{cuda}/", cache=True)
+    plan, (entry,), other = run.plan, run.plan.publications, run.folder.read_record(OTHER)
+    for_main = entry.changed(to={CELL: entry.to[CELL]})
+    for_tags = entry.changed(entry=entry.entry.changed(branches=(), tags=("v*",)))
+
+    def reasons(record, *publications, cache=None):
+        narrowed = plan.changed(publications=publications, shared_cache=cache)
+        return objections(Evidence(run.folder, narrowed, run.folder.read_records() | {OTHER: record}), PUSH, checkout)
+
+    failed, by_pr = other.changed(status="failed", wheel=None), other.changed(event="pr")
+    assert reasons(failed, for_main, for_tags, cache=plan.shared_cache) == reasons(by_pr, for_main, for_tags) == []
+    assert reasons(by_pr, for_main, cache=plan.shared_cache) == [f"{OTHER} was recorded by a pull request."]
+    assert "No [[publish]] entry matches" in reasons(other, for_tags)[0]
+    assert "select no cell" in reasons(other, entry.changed(to={}))[0]
+
+
 def test_head_must_be_the_pushed_commit(checkout, place):
     with pytest.raises(PublishRefusedError, match="is about aaaa"):
         make_run(checkout, place).publish(Event("push", PUSH.ref, "GitHub's push event", commit="a" * 40))
@@ -92,6 +119,7 @@ def test_head_must_be_the_pushed_commit(checkout, place):
         ({"status": "untested", "step": "audit"}, True),
         ({"status": "error", "step": "test"}, True),
         ({"status": "error", "step": "test", "tests": records.TestCounts(failed=1)}, False),
+        ({"status": "error", "step": "test", "suites": {"a": records.SuiteResult(status="failed")}}, False),
         ({"status": "error", "step": "audit"}, False),
         ({"status": "failed"}, False),
         ({"status": "skipped"}, False),
