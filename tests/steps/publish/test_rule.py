@@ -107,6 +107,12 @@ def test_only_what_leaves_the_host_is_judged(checkout, place):
     assert "No [[publish]] entry matches" in reasons(other, for_tags)[0]
     assert "select no cell" in reasons(other, entry.changed(to={}))[0]
 
+    # A wheel that failed its audit is not judged, so it must not reach the cache either.
+    run.change_plan(publications=[for_main])
+    run.folder.write_record(other.changed(status="failed", audit=AuditResult(findings=[finding("glibc", "")])))
+    run.publish()
+    assert run.cache.fetch_wheel(other.wheel.key, checkout.parent) is None
+
 
 def test_head_must_be_the_pushed_commit(checkout, place):
     with pytest.raises(PublishRefusedError, match="is about aaaa"):
