@@ -164,7 +164,7 @@ def test_the_look_alike_goes_through_pull_requests_and_pushes(fleet, strangers_i
         fleet.edit(ranks, "total.item(), 9)", "total.item(), 9 + dist.get_rank())").commit()
         broken = run("--event", "pr", "--base", base, code=1)
         assert counts(broken) == [(2, 0), (0, 1)]
-        assert broken.cause().startswith(f"{ranks} failed on rank 1\n{ranks}:15: AssertionError: 9 != 10")
+        assert broken.cause().startswith(f"{ranks} failed on rank 1\n{ranks}:14: AssertionError: 9 != 10")
         for rank in "01":
             assert (
                 f"rank {rank} has 9"

@@ -1,6 +1,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 from support.project import CELL, git
@@ -204,3 +206,26 @@ def test_files_of_git_lfs_reach_the_copy_whole(with_submodule, tmp_path):
 def test_a_ref_that_is_not_utf8_is_named(project):
     git(project.root, "tag", os.fsdecode(b"caf\xe9"))
     assert r"The name 'caf\udce9' is not UTF-8 text." in project.wheelgrid("plan", code=2).err
+
+
+@pytest.mark.slow
+def test_copying_a_checkout_takes_less_memory_than_it_holds(tmp_path):
+    git(tmp_path, "init", "-q", "origin")
+    origin, stream = tmp_path / "origin", [b"commit refs/heads/big\ncommitter a <a@example.invalid> 0 +0000\ndata 0\n"]
+    stream += (b"M 644 inline %d\ndata 200000\n%s\n" % (n, os.urandom(200_000)) for n in range(800))
+    subprocess.run(
+        ["git", "-C", origin, "-c", "core.compression=0", "fast-import", "--quiet", "--depth=0"],
+        input=b"".join(stream),
+        check=True,
+    )
+    script = """
+import pathlib, resource, sys
+from wheelgrid.model.records import Source
+from wheelgrid.source.copy import copy_source
+here = pathlib.Path.cwd()
+copy_source(here / "origin", Source(commit=sys.argv[1], commit_time=0), None, here / "copy")
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+    kilobytes = subprocess.check_output([sys.executable, "-c", script, git(origin, "rev-parse", "big")], cwd=tmp_path)
+    assert (len(list((tmp_path / "copy").iterdir())), int(kilobytes) < 120_000) == (801, True)
+    shutil.rmtree(tmp_path)

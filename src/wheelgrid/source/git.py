@@ -13,6 +13,8 @@ from wheelgrid.base.errors import CellError, ConfigError, InfrastructureError
 # Only these reach git: a GIT_DIR or GIT_INDEX_FILE left by a hook would point it at the wrong repository.
 _INHERITED = ("PATH", "HOME", "XDG_CONFIG_HOME", "TMPDIR", "SUDO_UID", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_NOSYSTEM")
 _OPTIONS = ("safe.directory=*", "core.fsmonitor=false", "core.hooksPath=/dev/null", "gc.auto=0")
+# By default git maps whole packs, so its memory grows with the checkout.
+_SMALL_MEMORY = ("core.packedGitLimit=64m", "core.packedGitWindowSize=16m", "core.deltaBaseCacheLimit=32m")
 _log = logging.getLogger(__name__)
 
 
@@ -62,7 +64,7 @@ class Git:
     ) -> subprocess.CompletedProcess[bytes]:
         _log.debug("run git -C %s %s", self.root, shlex.join(arguments))
         inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-        options = [word for option in _OPTIONS for word in ("-c", option)]
+        options = [word for option in (*_OPTIONS, *_SMALL_MEMORY) for word in ("-c", option)]
         try:
             return subprocess.run(
                 ["git", *options, "-C", str(self.root), *arguments],
