@@ -25,7 +25,8 @@ def linked_by(wheel):
 
 
 def test_cuda_libraries_can_be_included_and_linked(docker_project):
-    docker_project.write({"csrc/libraries.c": LIBRARY_CALLS})
+    # A real framework would bring them.
+    docker_project.configure(audit={"waive": ["toolkit-library"]}).write({"csrc/libraries.c": LIBRARY_CALLS})
     docker_project.edit("setup.py", '"csrc/core.c"', '"csrc/core.c", "csrc/libraries.c"')
     docker_project.edit("setup.py", '"include",', 'f"{cuda}/include",')
     docker_project.edit("setup.py", '"-lcudart_static"', '"-lcublas", "-lcusparse", "-lcudart_static"').commit()

@@ -8,13 +8,11 @@ import zipfile
 
 import pytest
 from support.bos_server import BosServer
+from support.paddle import add_nightly
 from support.project import PUSH, REPOSITORY, git
 from support.s3_server import S3Server, seaweedfs
 from support.wheels import sha256
 from uv import find_uv_bin
-
-from wheelgrid.model.records import Lock
-from wheelgrid.packages.download import download
 
 CELL = "cu130-py312-x86_64"
 
@@ -36,7 +34,7 @@ def test_the_default_matrix_builds_and_tests_a_cell_and_names_a_compile_error(op
     assert (record["status"], record["runtime"], record["suites_not_run"]) == ("passed", "docker", ["gpu"])
     assert (record["framework"]["name"], record["framework"]["version"]) == ("paddlepaddle", "3.3.1")
     assert record["tests"]["passed"] > 50
-    assert record["audit"]["findings"] == []
+    assert [(f["code"], f["severity"]) for f in record["audit"]["findings"]] == [("framework-cuda", "waived")]
     assert "kernels were compiled and audited, but not run" in result.out
     with zipfile.ZipFile(result.wheel()) as wheel:
         library = wheel.extract("wheelgrid_ops/libwheelgrid_ops.so", tmp_path)
@@ -51,29 +49,9 @@ def test_the_default_matrix_builds_and_tests_a_cell_and_names_a_compile_error(op
     assert "swiglu.cu.o is compiled" in failed.log("build")
 
 
-def repack_as_nightly(wheel, folder, version):
-    """CPU Paddle under the GPU package's name and a nightly's version."""
-    target = folder / f"paddlepaddle_gpu-{version}-cp312-cp312-linux_x86_64.whl"
-    folder.mkdir(parents=True)
-    old, new = "paddlepaddle-3.3.1.", f"paddlepaddle_gpu-{version}."
-    with zipfile.ZipFile(wheel) as source, zipfile.ZipFile(target, "w") as nightly:
-        for member in source.infolist():
-            data = source.read(member)
-            if member.filename.endswith(("dist-info/METADATA", "dist-info/RECORD")):
-                data = data.replace(old.encode(), new.encode()).replace(
-                    b"Name: paddlepaddle", b"Name: paddlepaddle-gpu"
-                )
-                data = data.replace(b"\nVersion: 3.3.1", f"\nVersion: {version}".encode())
-            info = zipfile.ZipInfo(member.filename.replace(old, new))
-            info.external_attr = member.external_attr
-            nightly.writestr(info, data)
-    return target
-
-
 def test_a_push_against_a_nightly_publishes_a_wheel_that_pip_and_uv_install(ops, index, machine, tool, tmp_path):
-    release = Lock.read(ops.wheelgrid("lock", "-m", "matrices/ops.toml", "--cell", CELL).folder / "lock.json")
     version = "3.5.0.dev20260701+93ecba8"
-    nightly = repack_as_nightly(download(machine, release.cells[CELL].framework)[1], index.folder / "cu130", version)
+    nightly = add_nightly(machine, index.folder / "cu130", version, "3.12")
     matrix = (ops.root / "matrices/ops-nightly.toml").read_text()
     matrix = matrix.replace("https://www.paddlepaddle.org.cn/packages/nightly/", index.url)
     with BosServer() as bos, seaweedfs(tool("weed"), tmp_path / "s3") as port, S3Server(port) as s3:
@@ -99,4 +77,3 @@ def test_a_push_against_a_nightly_publishes_a_wheel_that_pip_and_uv_install(ops,
             subprocess.run([*installer, *options, "wheelgrid-ops"], check=True, capture_output=True)
             (metadata,) = target.glob("*.dist-info/METADATA")
             assert f"Requires-Dist: paddlepaddle-gpu=={version}\n" in metadata.read_text()
-    nightly.unlink()

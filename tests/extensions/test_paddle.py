@@ -18,5 +18,5 @@ def test_the_plainest_extension_goes_from_init_to_a_tested_wheel(blank, engine):
     record = project.wheelgrid("run").record()
     assert (record["status"], record["tests"]["passed"]) == ("passed", 1)
     assert list(record["audit"]["gpu_code"].values()) == [["sm_80", "sm_90"]]
-    warned = {finding["code"] for finding in record["audit"]["findings"]}
-    assert warned == {"build-rpath", "framework-undeclared", "stray-file"}
+    warned = dict.fromkeys(("build-rpath", "framework-cuda", "framework-undeclared", "stray-file"), "warning")
+    assert {f["code"]: f["severity"] for f in record["audit"]["findings"]} == warned | {"toolkit-library": "waived"}

@@ -115,6 +115,7 @@ def test_a_matrix_in_pyproject_is_kept(empty):
         (PADDLE | {"csrc/kernel.cu": "// cub::Max() is gone"}, "paddlepaddle", "", None, "cu130"),
         (TORCH | {"csrc/kernel.cu": "reduce(x, cub::Max());"}, "torch", "<2.11", None, "cu129"),
         (TORCH, "torch", "", None, "cu130"),
+        (TORCH | {"pyproject.toml": "build-system.build-backend = 'own'"}, "torch", "", None, "cu130"),
         (KERNEL | {"pyproject.toml": "build-system.requires = ['torch==2.9.1']"}, "torch", "==2.9.1", None, "cu129"),
         ({"setup.py": "", "op.cpp": "#include <ATen/ATen.h>"}, "torch", "", None, "cpu"),
         (KERNEL | {"pyproject.toml": "project.dependencies = ['torch']"}, None, "", None, "cu130"),

@@ -78,7 +78,9 @@ def survey_project(checkout: Path, given_package: str | None) -> Survey:
     if not any(name.endswith(NATIVE_SUFFIXES) for name in files):
         # As with python/setup.py beside csrc/.
         files += [name for name in tree.under(".") if name.endswith((*NATIVE_SUFFIXES, "CMakeLists.txt"))]
-    scripts = tree.setup_scripts(package) if project.backend.startswith("setuptools") else []
+    # Another backend may wrap setuptools, but would not run a script of another name.
+    any_name = project.backend.startswith("setuptools")
+    scripts = [name for name in tree.setup_scripts(package) if any_name or posixpath.basename(name) == "setup.py"]
     script_name = posixpath.basename(scripts[0]) if scripts else None
     script = tree.text(scripts[0]) if scripts else ""
     recipes = (name for name in files if name.endswith(("CMakeLists.txt", ".cmake", "meson.build", "pyproject.toml")))
