@@ -18,8 +18,10 @@ tables["run"].update(parallel=True, data_file=f"{folder}/data", source_pkgs=modu
 settings = configparser.RawConfigParser()
 for table, values in tables.items():
     settings[table] = {k: "\\n".join(v).replace("$", "$$") if type(v) is list else v for k, v in values.items() if v}
-with open(f"{folder}/settings", "w", encoding="utf-8") as file:
-    settings.write(file)
+for name in ("measuring", "reporting"):
+    with open(f"{folder}/{name}", "w", encoding="utf-8") as file:
+        settings.write(file)
+    settings.remove_option("run", "source")  # A report would cut these folders' names off its files' paths.
 """
 
 
@@ -30,12 +32,13 @@ def start_coverage(workspace: Workspace[RunSuite]) -> None:
     command = [workspace.python, "-c", _WRITE_SETTINGS, task.coverage_config or "", str(folder), *task.modules]
     workspace.run(command, workspace.source, shown="read coverage.py's settings")
     (workspace.site / "wheelgrid_coverage.pth").write_text("import coverage; coverage.process_startup()\n")
-    workspace.env["COVERAGE_PROCESS_START"] = str(folder / "settings")
+    workspace.env["COVERAGE_PROCESS_START"] = str(folder / "measuring")
 
 
 def combine_coverage(workspace: Workspace[RunSuite]) -> None:
     """Writes coverage.xml. The folder outlives each suite, so the last report covers them all."""
-    settings = workspace.env.pop("COVERAGE_PROCESS_START")
-    for arguments in (["combine", "--append"], ["xml", "-o", f"{workspace.root}/coverage/coverage.xml"], ["report"]):
-        command = [workspace.python, "-m", "coverage", *arguments, f"--rcfile={settings}"]
+    del workspace.env["COVERAGE_PROCESS_START"]
+    folder = workspace.root / "coverage"
+    for arguments in (["combine", "--append"], ["xml", "-o", f"{folder}/coverage.xml"], ["report"]):
+        command = [workspace.python, "-m", "coverage", *arguments, f"--rcfile={folder}/reporting"]
         subprocess.run(command, cwd=workspace.site, env=workspace.env)
