@@ -56,6 +56,7 @@ def test_bad_keys(keys, problem):
         Publish.read({"to": "file:///a", "branches": ["main"], **keys}, "matrix")
 
 
+@pytest.mark.slow
 def test_the_copy_follows_latest_and_is_on_no_page(checkout, place, server):
     entry = {"to": "{commit}/", "latest": "latest/", "latest-version": "0", "layout": "flat"}
     old, new = [(commit(checkout), make_run(clone(checkout), place, version, **entry))[1] for version in "12"]

@@ -246,6 +246,7 @@ def test_a_race_with_the_same_inputs_has_no_loser(checkout, place, server):
     assert links(place, ALIAS)[wheel_name()].digests["sha256"] == winner.record.wheel.sha256
 
 
+@pytest.mark.slow
 def test_an_overtaken_push_never_moves_the_copy_back_even_for_a_moment(checkout, place, server, monkeypatch):
     entry, key = {"latest": "latest/", "latest-version": "0"}, f"latest/demo-ops/{wheel_name('0')}"
     runs = [(commit(checkout), make_run(clone(checkout), place, version, **entry))[1] for version in "123"]

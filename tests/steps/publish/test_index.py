@@ -93,6 +93,7 @@ def test_stored_formats_carry_a_version(checkout, place, server):
     [((), [300, 200, 100]), (("--depth=1",), [100, 200, 300]), (("--depth=1",), [100, 100])],
     ids=["full clones with a wrong clock", "shallow clones", "shallow parent and child of one second"],
 )
+@pytest.mark.slow
 def test_latest_never_moves_backwards(checkout, place, server, options, times):
     runs = []
     for number, time in enumerate(times):

@@ -44,6 +44,7 @@ def test_the_published_wheel_stays_and_every_link_has_its_hash(checkout, place, 
 
 
 @pytest.mark.parametrize("content", ["first", "rebuilt"])
+@pytest.mark.slow
 def test_a_commits_folder_links_to_the_earlier_wheel_of_the_same_inputs(checkout, place, server, content):
     def push(content, files):
         commit(checkout, files={"ops/kernel.cu": files})
@@ -80,6 +81,7 @@ def test_a_refusal_names_the_inputs_that_differ(checkout, place, server):
 
 
 @pytest.mark.parametrize("published", [{}, {"commit": "1"}], ids=["no digests", "before package.inputs was set"])
+@pytest.mark.slow
 def test_git_decides_where_the_digests_cannot(checkout, place, published):
     def publish(clone):
         return make_run(clone, place, content="new", inputs={"package.inputs": "2"}, settings=NARROW).publish()
