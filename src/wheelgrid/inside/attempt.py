@@ -102,7 +102,7 @@ def attempt(
         _watch(process, folder, result, junit, task.timeout, bool(env["WHEELGRID_GPUS"]))
     if task.command:
         _take_junit(junit, result)
-    _account_for_processes(result, task, folder)
+    _account_for_processes(result, task, folder, env.get("WHEELGRID_FILE", ""))
     with _log_lock:
         result.tails[None] = _show(folder / "output")
         # A later file's launcher may overwrite these.
@@ -128,7 +128,7 @@ def _has_failure(result: Attempt) -> bool:
     return bool(result.of_kind("unittest-failed")) or any(o["outcome"] == "failed" for o in result.outcomes.values())
 
 
-def _account_for_processes(result: Attempt, task: RunSuite, folder: Path) -> None:
+def _account_for_processes(result: Attempt, task: RunSuite, folder: Path, file: str) -> None:
     # A launcher ends the other ranks when one fails, and that is no failure of theirs.
     ended_by_launcher = task.command and _has_failure(result)
     for pid, start in result.running.items():
@@ -140,15 +140,17 @@ def _account_for_processes(result: Attempt, task: RunSuite, folder: Path) -> Non
         result.died = True
     if result.timed_out and not result.died:
         result.problems.append(f"The tests hung for more than {task.timeout} s, outside any test.\nSee the log.")
-    if task.command and (stray := _test_left_running(folder)):
+    # Once a script has started, it accounts for itself, and what it leaves behind is its own business.
+    unstarted = [file, "WHEELGRID_FILE"] if task.runs_scripts and not result.of_kind("script-started") else []
+    if task.command and (stray := _test_left_running(folder, [f"{folder}/junit", *unstarted])):
         result.problems.append(f"The command ended while `{stray}` was still running.\nHave it `wait` for its tests.")
 
 
-def _test_left_running(folder: Path) -> str | None:
+def _test_left_running(folder: Path, signs: Sequence[str]) -> str | None:
     for pid in living_descendants(os.getpid()):
         with suppress(OSError):
             words = Path(f"/proc/{pid}/cmdline").read_text(errors="replace").split("\0")
-            is_test = any(Path(word).name in ("pytest", "unittest") or f"{folder}/junit" in word for word in words)
+            is_test = any(Path(word).name in ("pytest", "unittest") or any(s in word for s in signs) for word in words)
             if is_test and bytes(folder) in Path(f"/proc/{pid}/environ").read_bytes():
                 return " ".join(words).strip()[:200]
     return None

@@ -26,6 +26,8 @@ class Batch:
     # The last attempt's exit code, if it is bad and no test accounts for that.
     unexplained_exit: int = 0
     used_gpu: bool = False
+    # The wheel's extension modules that did not load, each with its error.
+    unloadable: dict[str, str] = field(default_factory=dict)
 
     @property
     def failed(self) -> set[str]:
@@ -36,6 +38,7 @@ class Batch:
         self.skip_entries_used |= latest.skip_entries_used
         self.problems += latest.problems
         self.used_gpu |= latest.used_gpu
+        self.unloadable.update((event["file"], event["message"]) for event in latest.of_kind("unloadable"))
         kinds = {outcome["outcome"] for outcome in latest.outcomes.values()}
         explained = "failed" in kinds or (latest.exit_code == NO_TESTS_COLLECTED and "passed" not in kinds)
         self.unexplained_exit = 0 if explained else latest.exit_code

@@ -20,9 +20,9 @@ class WheelFirst:
     def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name in MODULES and "." not in name:
             return PathFinder.find_spec(name, [SITE])
-        if "." not in name and not _is_in_wheel(name) and _is_asked_by_wheel():
+        if "." not in name and not is_in_wheel(name) and _is_asked_by_wheel():
             return _as_for_a_user(name)
-        if not _is_in_wheel(name) or not _is_named_like_tests(name):
+        if not is_in_wheel(name) or not _is_named_like_tests(name):
             return None
         # Tests that lie inside the package are the checkout's, whether or not the wheel has them too.
         folders = [os.path.join(root, *name.split(".")[:-1]) for root in sys.path]
@@ -37,7 +37,7 @@ def strays() -> dict[str, str]:
     return {
         name: file
         for name, module in list(sys.modules.items())
-        if _is_in_wheel(name)
+        if is_in_wheel(name)
         and isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
         and _lies_in(file, os.environ["WHEELGRID_SOURCE"])
         and not (_is_named_like_tests(name) and _belongs_to_suite(file))
@@ -53,7 +53,7 @@ def _is_asked_by_wheel() -> bool:
     frame = sys._getframe(2)
     while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("importlib", "_frozen_importlib")):
         frame = frame.f_back
-    return frame.f_code.co_filename.startswith(SITE) and _is_in_wheel(str(frame.f_globals.get("__name__")))
+    return frame.f_code.co_filename.startswith(SITE) and is_in_wheel(str(frame.f_globals.get("__name__")))
 
 
 def _as_for_a_user(name: str) -> ModuleSpec | None:
@@ -75,7 +75,8 @@ def _as_for_a_user(name: str) -> ModuleSpec | None:
     )
 
 
-def _is_in_wheel(name: str) -> bool:
+def is_in_wheel(name: str) -> bool:
+    """Whether the module is one of the wheel's, or lies in one of its packages."""
     return any(name == top or name.startswith(f"{top}.") for top in MODULES)
 
 

@@ -21,7 +21,8 @@ def judge_script(name: str, path: Path, ran: Attempt, timeout: int) -> Outcome:
     tests = [*ran.outcomes.values()]
     tests += [{**e, "outcome": e["event"].partition("-")[2]} for e in ran.events if e["event"].startswith("unittest-")]
     failures = [test for test in tests if test["outcome"] == "failed"]
-    failures += ran.of_kind("exception") if ran.exit_code else []
+    started = {event["pid"]: event for event in ran.of_kind("script-started")}
+    failures += [event for event in ran.of_kind("exception") if ran.exit_code or event["pid"] in started]
     counted = bool(tests or ran.of_kind("session"))
     passed = any(test["outcome"] == "passed" for test in tests)
 
@@ -35,6 +36,14 @@ def judge_script(name: str, path: Path, ran: Attempt, timeout: int) -> Outcome:
     if ran.exit_code and not (counted and not passed and ran.exit_code == _NO_TESTS):
         named = _FAILED_RANK.search(ran.tails[None])
         return _failed(name, ran, named and (named[1] or named[2]), exit_code=ran.exit_code)
+    ended = {event["pid"]: event["status"] for event in ran.of_kind("script-ended")}
+    for pid, start in started.items():
+        if pid not in ended:
+            return _failed(name, ran, start["rank"], message="it was cut short, or the command did not wait for it")
+        if ended[pid] and not (counted and not passed and ended[pid] == _NO_TESTS):
+            return _failed(name, ran, start["rank"], message=f"it called sys.exit({ended[pid]!r})")
+        if start["optimized"]:
+            return _failed(name, ran, None, message="Python ignores assert under -O or PYTHONOPTIMIZE")
     if skips := [test for test in tests if test["outcome"] == "skipped" and not passed]:
         return {"id": name, "outcome": "skipped", "message": skips[0]["message"]}
     if counted and not passed:
@@ -51,7 +60,8 @@ def _failed(name: str, ran: Attempt, rank: str | None, **details: object) -> Out
 def _never_calls_its_tests(path: Path) -> bool:
     with suppress(SyntaxError, ValueError, OSError, RecursionError):
         nodes = list(ast.walk(ast.parse(path.read_bytes())))
-        tests = {node.name for node in nodes if isinstance(node, ast.FunctionDef) and node.name.startswith("test")}
+        functions = (node for node in nodes if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)))
+        tests = {function.name for function in functions if function.name.startswith("test")}
         named = {node.id for node in nodes if isinstance(node, ast.Name)}
         named |= {node.attr for node in nodes if isinstance(node, ast.Attribute)}
         has_main = "__name__" in named and named & _RUNNERS

@@ -52,7 +52,9 @@ class RunSuite(Import):
     retries: int
     coverage: bool
     coverage_config: str | None
-    # The wheel's own, and globs on those that it may take from the checkout.
+    # The wheel's normalized name.
+    distribution: str
+    # The wheel's own modules, and globs on those that it may take from the checkout.
     modules: Sequence[str]
     waived_modules: Sequence[str]
 

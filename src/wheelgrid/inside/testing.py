@@ -20,6 +20,7 @@ from .test_tasks import RunSuite
 from .workspace import ProblemError, Result, Workspace
 
 _USUAL_NAME = re.compile(r"(^|/)(test_[^/]*|[^/]*_test)\.py$")
+_CODE = re.compile(r"\.(py|so[.0-9]*)$")
 
 
 def run_suite(workspace: Workspace[RunSuite]) -> Result:
@@ -30,7 +31,9 @@ def run_suite(workspace: Workspace[RunSuite]) -> Result:
     if workspace.job.shell:
         _open_shell(workspace)
     can_tell = check_driver(workspace, task)
+    installed = workspace.stat_files([task.distribution])
     workspace.run_before_commands()
+    _check_wheel(workspace, installed, "the `before` commands")
     check_imports(workspace, task)
     paths = _expand(workspace)
     if task.coverage:
@@ -39,6 +42,7 @@ def run_suite(workspace: Workspace[RunSuite]) -> Result:
     if task.coverage:
         combine_coverage(workspace)
     workspace.check_framework("the tests")
+    _check_wheel(workspace, installed, "the tests")
     ids = [test_id for batch in batches for test_id in batch.outcomes]
     return {
         "outcomes": [outcome for batch in batches for outcome in batch.outcomes.values()],
@@ -46,8 +50,19 @@ def run_suite(workspace: Workspace[RunSuite]) -> Result:
         "skip_entries_used": sorted({entry for batch in batches for entry in batch.skip_entries_used}),
         "empty_paths": [path for path in task.paths if path not in task.search and not _has_test(path, ids)],
         "unexplained_exit": next((batch.unexplained_exit for batch in batches if batch.unexplained_exit), 0),
+        "unloadable": {file: error for batch in batches for file, error in batch.unloadable.items()},
         "used_gpu": any(batch.used_gpu for batch in batches) if can_tell else None,
     }
+
+
+def _check_wheel(workspace: Workspace[RunSuite], installed: dict[str, tuple[int, int]], after: str) -> None:
+    now = workspace.stat_files([workspace.task.distribution])
+    # A package may rewrite its own data, such as a table of tuned kernels.
+    for name in (name for name in installed if _CODE.search(name) and now.get(name) != installed[name]):
+        raise ProblemError(
+            f"The wheel's {name} was changed during {after}, so the tests are not of this wheel.\n"
+            "Take out the command that installs or edits the package; wheelgrid has installed it."
+        )
 
 
 def _has_test(path: str, ids: Sequence[str]) -> bool:

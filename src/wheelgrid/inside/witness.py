@@ -1,7 +1,7 @@
 """Installed in a test environment: each Python process of a suite reports there what an exit code would not show."""
 
 # This runs at every start of Python, so it imports little, and late.
-# ruff: noqa: PTH118, PTH120, PTH123, PTH113, PTH115, PTH202
+# ruff: noqa: PTH100, PTH118, PTH120, PTH123, PTH113, PTH115, PTH202
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, NoReturn
+    from typing import Any
 
 FOLDER = os.path.dirname(os.environ.get("WHEELGRID_PYTEST", ""))
 RANK = os.environ.get("PADDLE_TRAINER_ID") or os.environ.get("RANK")
@@ -25,11 +25,13 @@ def install() -> None:
     if not FOLDER:
         return
     if os.environ.get("WHEELGRID_GPUS"):
-        _watch_gpu_use()
+        _at_end(note_gpu_use)
+    _watch_extensions()
     # A launcher gives each rank a log file of its own.
     if RANK and os.path.isfile("/proc/self/fd/1"):
         report("log", path=os.readlink("/proc/self/fd/1"), start=os.path.getsize("/proc/self/fd/1"))
     if os.environ.get("WHEELGRID_SCRIPT"):
+        _watch_script()
         _watch_exceptions()
         _watch_unittest()
 
@@ -60,16 +62,73 @@ def note_gpu_use() -> None:
         return
 
 
-def _watch_gpu_use() -> None:
-    real_exit = os._exit
+def _wrap(owner: Any, name: str, wrapper: Any) -> None:
+    real = getattr(owner, name)
+    setattr(owner, name, lambda *arguments, **keywords: wrapper(real, *arguments, **keywords))
 
-    def exit_at_once(status: int) -> NoReturn:
-        note_gpu_use()
-        real_exit(status)
 
-    atexit.register(note_gpu_use)
-    # A forked worker ends this way.
-    os._exit = exit_at_once
+def _at_end(note: Any) -> None:
+    def first(real: Any, *arguments: Any, **keywords: Any) -> None:
+        note()
+        real(*arguments, **keywords)
+
+    atexit.register(note)
+    # These skip atexit, and a forked worker ends by the first.
+    for name in ("_exit", "execv", "execve"):
+        _wrap(os, name, first)
+
+
+def _watch_extensions() -> None:
+    """A package may fall back to Python, and a test may skip, where an extension module does not load."""
+    from importlib.machinery import ExtensionFileLoader
+
+    guard = sys.modules["wheelgrid_import_guard"]
+    failed: dict[str, str] = {}
+
+    def load(real: Any, loader: Any, argument: Any) -> Any:
+        failed.pop(loader.path, None)
+        try:
+            return real(loader, argument)
+        except Exception as error:
+            # The audit has judged its libraries, and the driver's is rightly absent from a host without GPUs.
+            if guard.is_in_wheel(loader.name) and "cannot open shared object" not in str(error):
+                failed[loader.path] = f"{type(error).__name__}: {error}"
+            raise
+
+    def tell() -> None:
+        for path, message in failed.items():
+            report("unloadable", file=os.path.relpath(path, guard.SITE), message=message.partition("\n")[0][:300])
+
+    _wrap(ExtensionFileLoader, "create_module", load)
+    _wrap(ExtensionFileLoader, "exec_module", load)
+    _at_end(tell)
+
+
+def _watch_script() -> None:
+    """Reports how the process that runs the file ends, since a launcher or a shell's `wait` may drop its exit code."""
+    script = os.path.join(os.environ["WHEELGRID_SOURCE"], os.environ["WHEELGRID_FILE"])
+    if os.environ["WHEELGRID_SCRIPT"] == "started" or os.path.realpath(sys.argv[0]) != os.path.realpath(script):
+        return
+    # A copy that the script starts is its own business.
+    os.environ["WHEELGRID_SCRIPT"] = "started"
+    latest: Any = None
+
+    def leave(real: Any, status: Any = None) -> None:
+        nonlocal latest
+        frame = sys._getframe(2)
+        while frame.f_back and frame.f_globals.get("__name__") == "__main__":
+            frame = frame.f_back
+        # Below a test framework it may well be caught.
+        latest = frame.f_globals.get("__name__") == "__main__" and (frame, frame.f_lasti, status)
+        real(status)
+
+    def tell() -> None:
+        went_no_further = latest and latest[0].f_lasti == latest[1]
+        report("script-ended", status=latest[2] if went_no_further else None)
+
+    _wrap(sys, "exit", leave)
+    report("script-started", optimized=sys.flags.optimize)
+    _at_end(tell)
 
 
 def _report_error(event: str, error: Any, test: str = "") -> None:
@@ -77,7 +136,7 @@ def _report_error(event: str, error: Any, test: str = "") -> None:
 
     kind, value, trace = error
     source = f"{os.environ['WHEELGRID_SOURCE']}/"
-    frames = [frame for frame in traceback.extract_tb(trace) if os.path.abspath(frame.filename).startswith(source)]  # noqa: PTH100
+    frames = [frame for frame in traceback.extract_tb(trace) if os.path.abspath(frame.filename).startswith(source)]
     lines = [line.strip() for line in f"{kind.__name__}: {value}".splitlines() if line.strip()]
     message = " ".join(lines[: 3 if lines[0].endswith(":") else 1])[:500] + (f" (in {test})" if test else "")
     report(event, message=message, where=f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "")
@@ -97,13 +156,11 @@ def _watch_unittest() -> None:
     from unittest import TestResult
 
     def after(name: str, note: Any) -> None:
-        real = getattr(TestResult, name)
-
-        def method(self: Any, *arguments: Any, **keywords: Any) -> None:
+        def method(real: Any, self: Any, *arguments: Any, **keywords: Any) -> None:
             real(self, *arguments, **keywords)
             note(*arguments, *keywords.values())
 
-        setattr(TestResult, name, method)
+        _wrap(TestResult, name, method)
 
     def failed(test: Any, error: Any) -> None:
         if error:

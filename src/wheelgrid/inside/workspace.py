@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import venv
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -44,8 +45,9 @@ class Workspace(Generic[T]):
         for name in ("home", "tmp"):
             (root / name).mkdir(exist_ok=True)
         self.env = self._variables()
-        self._framework_installs = sorted(path.stem for path in self._framework_folders())
-        self._framework_files = self._stat_framework()
+        frameworks = job.framework.distributions if job.framework else ()
+        self._framework_installs = sorted(path.stem for path in self._metadata_folders(frameworks))
+        self._framework_files = self.stat_files(frameworks)
 
     def _check_platform(self) -> None:
         if platform.machine() != self.job.arch:
@@ -116,14 +118,14 @@ class Workspace(Generic[T]):
         subprocess.run([bash, "--norc", "-i"] if bash else ["/bin/sh", "-i"], cwd=self.source, env=env)
         raise ProblemError(exit_code=0)
 
-    def _framework_folders(self) -> list[Path]:
-        names = self.job.framework.distributions if self.job.framework else ()
+    def _metadata_folders(self, names: Sequence[str]) -> list[Path]:
         folders = self.site.glob("*.*-info")
         return [path for path in folders if re.sub(r"[_.]+", "-", path.name.split("-")[0]).lower() in names]
 
-    def _stat_framework(self) -> dict[str, tuple[int, int]]:
+    def stat_files(self, distributions: Sequence[str]) -> dict[str, tuple[int, int]]:
+        """The size and time of each installed file of these distributions."""
         files = {}
-        for folder in self._framework_folders():
+        for folder in (folder for folder in self._metadata_folders(distributions) if (folder / "RECORD").exists()):
             with (folder / "RECORD").open(newline="", encoding="utf-8") as record:
                 for name, *_ in csv.reader(record):
                     try:
@@ -139,13 +141,13 @@ class Workspace(Generic[T]):
         if not framework:
             return
         locked = f"The locked {framework.name} {framework.version}"
-        installed = sorted(path.stem for path in self._framework_folders())
+        installed = sorted(path.stem for path in self._metadata_folders(framework.distributions))
         if installed != self._framework_installs:
             raise ProblemError(
                 f"{locked} was replaced during {after}; now installed: {', '.join(installed) or 'nothing'}.\n"
                 "Take out the command that installs it; wheelgrid has done that."
             )
-        now = self._stat_framework()
+        now = self.stat_files(framework.distributions)
         if name := min((name for name, status in self._framework_files.items() if now.get(name) != status), default=""):
             raise ProblemError(f"{locked} was changed during {after}: {name}.\nLeave the framework's files alone.")
         locate = "import importlib.util as u, sys; print(*(u.find_spec(n).origin for n in sys.argv[1:]), sep='\\n')"

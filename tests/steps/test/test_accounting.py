@@ -113,3 +113,46 @@ def test_memory_does_not_grow_with_a_log(project):
     (log,) = folder.glob("cells/*/test.log")
     assert (status, log.stat().st_size > 150e6, usage.ru_maxrss < 150_000) == (0, True, True)
     log.unlink()
+
+
+def test_a_script_fails_even_where_its_exit_code_is_lost(project):
+    itself = "import subprocess, sys\nif not sys.argv[1:]:\n    subprocess.run([sys.executable, __file__, 'x'])\n"
+    sound = {
+        "test_plain.py": "import sys\nsys.exit(0)\n",
+        "test_leaves.py": "import os\nos._exit(0)\n",
+        "test_hands_over.py": "import os\nos.execv('/bin/true', ['true'])\n",
+        "test_expects_a_failure.py": f"{itself}else:\n    assert False\n",
+        "test_catches.py": "import sys\ntry:\n    sys.exit(2)\nexcept SystemExit:\n    pass\n",
+    }
+    broken = {
+        "test_asserts.py": "assert 1 == 2\n",
+        "test_crashes.py": "import os\nos.abort()\n",
+        "test_quits_in_c.py": "import ctypes\nctypes.CDLL(None).exit(0)\nassert 1 == 2\n",
+        "test_wraps_around.py": "import os, sys\nsys.exit(os.system('false'))\n",
+        "test_async.py": f"async {FAILS}",
+    }
+    _, suites = run_suites(
+        project,
+        {
+            "waits": (sound | broken, {**SCRIPT, "command": "python {file} & wait"}),
+            "behind": ({"test_a.py": "import time\ntime.sleep(99)\n"}, {**SCRIPT, "command": "python {file} &"}),
+            "optimized": ({"test_a.py": "assert 1 == 2\n"}, {**SCRIPT, "env": {"PYTHONOPTIMIZE": "1"}}),
+        },
+    )
+    assert suites["waits"]["failed_tests"] == sorted(f"waits/{name}" for name in broken)
+    assert suites["behind"]["status"] == "failed"
+    assert "ignores assert" in suites["optimized"]["reason"]
+
+
+def test_a_failure_in_a_subtest_or_a_teardown_counts(project):
+    parts = "def test_a(self):\n        with self.subTest(): self.fail()"
+    late = "import pytest\n@pytest.fixture(scope='session', autouse=True)\ndef late():\n    yield\n    assert False\n"
+    forgives = "def pytest_sessionfinish(session):\n    session.exitstatus = 0\n"
+    _, suites = run_suites(
+        project,
+        {
+            "parts": ({"test_a.py": UNIT.format(parts, ""), "conftest.py": forgives}, {}),
+            "late": ({"test_a.py": PASSES, "conftest.py": late + forgives}, {}),
+        },
+    )
+    assert [counts(suite) for suite in suites.values()] == [{"failed": 1}] * 2

@@ -45,3 +45,20 @@ def test_the_wheels_code_cannot_import_from_the_checkout(project, index):
         in suites["leans"]["reason"]
     )
     assert (suites["sound"]["status"], counts(suites["sound"])) == ("passed", {"passed": 2})
+
+
+def test_an_extension_that_does_not_load_fails_though_the_package_falls_back(project):
+    project.edit(
+        "csrc/module.c", "return PyModule_Create(&definition);", 'return PyErr_Format(PyExc_ImportError, "old");'
+    )
+    fallback = "try:\n    from tiny._native import answer\nexcept ImportError:\n    answer = lambda: 42\n"
+    failed = project.write({"tiny/__init__.py": fallback}).wheelgrid("run", code=1)
+    assert "does not load, and the tests went on without it: ImportError: old" in failed.cause()
+    waiver = {"code": "module-broken", "member": "_native*", "reason": "It needs a newer CPU."}
+    project.configure(audit={"waive": [waiver]}).wheelgrid("test", "--wheel", failed.wheel())
+
+
+def test_nothing_may_take_the_wheels_place(project):
+    replace = "f=$(python -c 'import tiny; print(tiny.__file__)'); rm -f $f; echo 'answer = lambda: 42' > $f"
+    project.configure(test={"before": [replace]})
+    assert "tiny/__init__.py was changed during the `before` commands" in project.wheelgrid("run", code=1).cause()

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from packaging.utils import parse_wheel_filename
+
 from wheelgrid.base.errors import CellError, InfrastructureError
 from wheelgrid.base.files import write_atomically
 from wheelgrid.base.globs import member_matches
@@ -43,6 +45,7 @@ class _Report(Value):
     skip_entries_used: list[str]
     empty_paths: list[str]
     unexplained_exit: int
+    unloadable: dict[str, str]
     used_gpu: bool | None
 
 
@@ -156,6 +159,7 @@ def _perform(
         retries=suite.retries,
         coverage=suite.coverage,
         coverage_config=suite.coverage_config,
+        distribution=parse_wheel_filename(wheel.name)[0],
         modules=modules,
         waived_modules=waived(cell.settings.audit, "undeclared-import"),
     )
@@ -197,6 +201,11 @@ def _fault(workdir: WorkDir, report: _Report, outcomes: Sequence[CaseResult]) ->
         return report.problems[0]
     if report.unexplained_exit:
         raise workdir.failure(report.unexplained_exit, "test")
+    accepted = [g for code in ("module-broken", "undefined-symbol") for g in waived(workdir.cell.settings.audit, code)]
+    for file, error in report.unloadable.items():
+        if not any(member_matches(file, glob) for glob in accepted):
+            advice = "Mend it, or waive module-broken for it in [audit]."
+            return f"{file} does not load, and the tests went on without it: {error}\n{advice}"
     return None
 
 
