@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -37,6 +38,8 @@ _FRESH_RUN = "WHEELGRID_NOX_FRESH_RUN"
 
 def register(matrix_file: str | os.PathLike[str] | None = None) -> None:
     """Adds build_ops(CELL), test_ops(CELL), pr, push, nightly and repro. WHEELGRID_MATRIX overrides the file."""
+    # nox shows every logger's debug lines.
+    logging.getLogger("wheelgrid").setLevel(logging.WARNING)
     try:
         checkout = find_checkout(None)
         given = os.environ.get("WHEELGRID_MATRIX") or matrix_file
