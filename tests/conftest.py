@@ -9,7 +9,7 @@ import platformdirs
 import pytest
 from packaging.utils import canonicalize_name
 from support.index_server import IndexServer
-from support.project import PROJECTS, PYTHON, REPOSITORY, Project
+from support.project import PROJECTS, PYTHON, REPOSITORY, WARM, Project
 from support.wheels import make_framework, sha256
 
 from wheelgrid.environment.images.recipe import read_pin_file, read_pins
@@ -35,6 +35,10 @@ def pytest_configure(config):
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     if not hasattr(config, "workerinput"):
         trim(HOME / "cache", 12 << 30)
+
+
+def pytest_unconfigure():
+    WARM.close()
 
 
 @pytest.hookimpl(tryfirst=True)

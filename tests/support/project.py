@@ -11,6 +11,9 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+from support.warm import WarmStart
+
+WARM = WarmStart()
 REPOSITORY = Path(__file__).parents[2]
 PROJECTS = REPOSITORY / "tests" / "projects"
 PYTHON = f"3.{min(sys.version_info.minor, 13)}"
@@ -135,19 +138,30 @@ class Project:
         write_toml(runner, self.runner)
         return {**os.environ, "WHEELGRID_RUNNER": str(runner), **self.env, **(env or {})}
 
-    def start(self, *arguments, folder="new", env=None, **options):
+    def _complete(self, arguments, folder):
         """`folder` is the run folder: a path, "new", or None to leave the choice to wheelgrid."""
         folder = self.root.parent / f"run-{uuid.uuid4().hex[:8]}" if folder == "new" else folder
-        command = [sys.executable, "-m", "wheelgrid", *map(str, arguments)]
-        command += ["--run-dir", str(folder)] if folder else []
-        command += ["--runtime", self.runtime] if self.runtime and "--runtime" not in arguments else []
+        added = ["--run-dir", str(folder)] if folder else []
+        added += ["--runtime", self.runtime] if self.runtime and "--runtime" not in arguments else []
+        return [*map(str, arguments), *added], folder
+
+    def start(self, *arguments, folder="new", env=None, **options):
+        arguments, folder = self._complete(arguments, folder)
+        command = [sys.executable, "-m", "wheelgrid", *arguments]
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         process = subprocess.Popen(command, cwd=self.root, env=self.environment(env), text=True, **pipes | options)
         process.folder = folder
         return process
 
-    def wheelgrid(self, *arguments, code=0, typed="", **options):
-        return finish(self.start(*arguments, **options), code, typed)
+    def wheelgrid(self, *arguments, code=0, typed="", folder="new", env=None, **options):
+        read_at_start = any(name.startswith(("PYTHON", "LD_", "LC_", "LANG", "TZ")) for name in self.env | (env or {}))
+        if options or read_at_start or not WARM.lock.acquire(blocking=False):
+            return finish(self.start(*arguments, folder=folder, env=env, **options), code, typed)
+        try:
+            arguments, folder = self._complete(arguments, folder)
+            return _checked(Result(*WARM.run(arguments, self.root, self.environment(env), typed), folder), code)
+        finally:
+            WARM.lock.release()
 
 
 def finish(process, code=0, typed=""):
@@ -155,8 +169,11 @@ def finish(process, code=0, typed=""):
         out, err = process.communicate(typed, timeout=1200)
     finally:
         process.kill()
-    result = Result(process.returncode, out, err, process.folder)
-    assert "Traceback (most recent call last)" not in err, result.text
+    return _checked(Result(process.returncode, out, err, process.folder), code)
+
+
+def _checked(result, code):
+    assert "Traceback (most recent call last)" not in result.err, result.text
     assert "A bug in wheelgrid" not in result.text, result.text
     if code is not None and result.code != code:
         logs = result.folder.glob("cells/*/*.log") if result.folder else ()
