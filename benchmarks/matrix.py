@@ -94,6 +94,8 @@ class Bench:
         (self.checkout / "wheelgrid.toml").write_text(matrix)
         self._run(["git", "init", "-q"])
         self.commit()
+
+    def warm_up(self) -> None:
         print("Warming downloads", file=sys.stderr)
         self.wheelgrid(tests=True)
         warm = (
@@ -227,6 +229,7 @@ def main() -> None:
         bench = Bench(Path(folder))
         bench.prepare()
         try:
+            bench.warm_up()
             for number in range(1, arguments.repeats + 1):
                 bench.repetition(number)
                 report(bench, number, arguments.json)
