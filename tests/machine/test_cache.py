@@ -62,6 +62,24 @@ def test_a_mutable_address_is_downloaded_again_only_when_it_changes(own_machine,
     assert fetch_current(own_machine, index.url + wheel.name, wheel.name)[1] == sha256(wheel) != first[1]
 
 
+def test_a_mutable_address_is_not_fetched_while_another_run_fetches_it(own_machine, index):
+    (wheel,) = index.folder.glob("*.whl")
+    hasty = replace(own_machine, cache=replace(own_machine.cache, waiter=Waiter(limit=0)))
+    refusals = []
+
+    class Meanwhile(list):
+        def append(self, request):
+            index.requests = []
+            try:
+                fetch_current(hasty, index.url + wheel.name, wheel.name)
+            except InfrastructureError as error:
+                refusals.append(error.problem)
+
+    index.requests = Meanwhile()
+    fetch_current(own_machine, index.url + wheel.name, wheel.name)
+    assert [text[:15] for text in refusals] == ["Gave up waiting"]
+
+
 @pytest.mark.parametrize("damage", ["edit", "remove", "unseal", "garble"])
 def test_a_damaged_entry_is_made_again(cache, damage):
     entry = cache.obtain("wheels", "key", fill_with(b"good"))

@@ -120,6 +120,28 @@ def test_runs_at_the_same_time_compile_a_file_once(cuda_project):
     assert sum(result.record()["wheel"]["compiled"].count("csrc/kernel.cu") for result in results) == 1
 
 
+def test_a_cell_or_a_wheel_that_another_process_is_building_is_waited_for(project, tmp_path):
+    builds, go = tmp_path / "builds", tmp_path / "go"
+    project.configure(
+        build={"before": [f"test -e {builds} && exit 1; echo >> {builds}; until test -e {go}; do sleep 0.1; done"]}
+    ).commit()
+    first = project.start("build")
+    wait_until(builds.exists)
+    logs = {tmp_path / "same-cell": first.folder, tmp_path / "same-wheel": "new"}
+    others = []
+    for log, folder in logs.items():
+        with log.open("w") as file:
+            others.append(project.start("build", folder=folder, stdout=file, stderr=file))
+    try:
+        wait_until(lambda: all("Waiting for" in log.read_text() for log in logs) or any(p.poll() for p in others), 60)
+    finally:
+        go.touch()
+    assert [process.wait(120) for process in (first, *others)] == [0, 0, 0]
+    same_cell, same_wheel = (log.read_text() for log in logs)
+    assert "another process to finish cpu-" in same_cell and "to finish building-" in same_wheel
+    assert builds.read_text() == "\n"
+
+
 def test_inputs_narrow_what_rebuilds(pure_project):
     project = pure_project
     narrowed = {"inputs": ["csrc", "tiny", "setup.py", "*.toml"], "version-command": "cat VERSION"}

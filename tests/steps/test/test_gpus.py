@@ -4,14 +4,18 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from support.gpus import USE_GPU, install_driver, install_smi
 from support.project import PUSH, finish, wait_until
 from support.wheels import make_wheel
 
-from wheelgrid.machine.gpus import DriverError, usable_gpus, visible_as
+from wheelgrid.machine.gpus import DriverError, lease, usable_gpus, visible_as
+from wheelgrid.machine.waiting import Waiter
 from wheelgrid.steps.test.gpu_use import why_unproven
 from wheelgrid.steps.test.outcomes import CaseResult
 
@@ -141,6 +145,29 @@ for _ in range(15):
     env = os.environ | gpu_host
     processes = [subprocess.Popen([sys.executable, "-c", script, str(seed), tmp_path], env=env) for seed in range(4)]
     assert [process.wait(120) for process in processes] == [0] * 4
+
+
+def test_a_small_request_does_not_overtake_a_large_one(machine, gpu_host, tmp_path):
+    waiting, order = set(), []
+
+    class Noting(Waiter):
+        def sleep(self, seconds):
+            waiting.add(threading.get_ident())
+            super().sleep(seconds)
+
+    runner = machine.runner.changed(gpu_locks=str(tmp_path / "leases"))
+    host = SimpleNamespace(runner=runner, waiter=Noting())
+    gpus = usable_gpus(replace(machine, environ=gpu_host))[:2]
+
+    def take(count):
+        with lease(host, gpus, count, 1):
+            order.append(count)
+
+    with ThreadPoolExecutor() as pool, lease(host, gpus, 1, 1):
+        for number, count in enumerate((2, 1), 1):
+            pool.submit(take, count)
+            wait_until(lambda number=number: len(waiting) + len(order) == number)
+    assert order == [2, 1]
 
 
 def test_a_host_that_cannot_test_is_infrastructure_and_a_wheel_without_code_is_a_failure(gpu_project, tmp_path):
