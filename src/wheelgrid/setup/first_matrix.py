@@ -20,6 +20,9 @@ _PYTHONS = ("3.10", "3.11", "3.12", "3.13")
 _PADDLE_INDEX = "https://www.paddlepaddle.org.cn/packages/{channel}/{{cuda}}/"
 _TORCH_NIGHTLIES = "https://download.pytorch.org/whl/nightly/{cuda}/"
 _OLD_ARCH = re.compile(r"[3-6]\.|7\.[0-2]")
+_CPU_PADDLE_FLAGS = """\
+# Unoptimized, a kernel file keeps unused code of paddle/extension.h that only GPU Paddle can resolve.
+env = { NVCC_PREPEND_FLAGS = "-Xcompiler=-O2" }"""
 _CPU_PADDLE_WAIVER = """\
 [audit]
 waive = [{ code = "toolkit-library", reason = "Paddle's builder links libcudart, which only GPU Paddle brings." }]"""
@@ -212,6 +215,8 @@ def _build_table(survey: Survey, choice: _Choice, gpus: Sequence[Gpu]) -> list[s
         brought = choice.framework in ("torch", "paddlepaddle-gpu")
         if survey.finds_torch_with_cmake or (survey.links_cuda_libraries and not brought):
             lines.append(_key("cuda-libraries", True))
+        if choice.framework == "paddlepaddle":
+            lines.append(_CPU_PADDLE_FLAGS)
     least, who = _least_cxx_standard(choice)
     if survey.cxx_standard and survey.cxx_standard < least:
         lines.append(f"min-cxx-standard = {least}  # the build asks for C++{survey.cxx_standard}, which {who} refuses")
