@@ -47,8 +47,9 @@ class RayExecutor:
         self._run, self._then_test = run, then_test
         if not tasks:
             return
-        # Whatever log_to_driver says, Ray prints a lost node's log on standard output.
+        # Whatever log_to_driver says, Ray prints a lost node's log on standard output, until it disconnects.
         self._held.enter_context(redirect_stdout(io.StringIO()))
+        self._held.callback(ray.shutdown)
         self._files = RunFiles(run, self._held.enter_context(self._machine.cache.scratch()))
         found = self._machine.in_parallel(self._enlist, members())
         self._nodes = [node for node in found if isinstance(node, Node)]

@@ -48,7 +48,7 @@ class Member:
 
 
 def connect(environ: Mapping[str, str]) -> None:
-    """Joins the cluster at RAY_ADDRESS, once for the process. Ray disconnects at exit."""
+    """Joins the cluster at RAY_ADDRESS, unless this process already has."""
     if ray.is_initialized():
         return
     address = environ.get("RAY_ADDRESS", "").strip()
