@@ -9,7 +9,7 @@ def test_installed_from_its_wheel_it_runs_a_cell_in_a_default_image_and_writes_i
     subprocess.run([*pip, "--no-build-isolation", "--target", tmp_path / "installed", REPOSITORY], check=True)
     project = docker_project
     project.env["PYTHONPATH"] = str(tmp_path / "installed")
-    locate = [sys.executable, "-c", "from wheelgrid.images.recipe import images_folder; print(images_folder())"]
+    locate = [sys.executable, "-c", "import wheelgrid.environment.images.recipe as r; print(r.images_folder())"]
     assert subprocess.check_output(locate, env=project.environment(), text=True).startswith(f"{tmp_path}/installed/")
     result = project.wheelgrid("run")
     assert result.record()["status"] == "passed"

@@ -1,6 +1,5 @@
 """Every test and every process must be accounted for, whatever command runs them."""
 
-import os
 import subprocess
 import sys
 
@@ -108,10 +107,13 @@ def test_memory_does_not_grow_with_a_log(project):
     project.write({"tests/test_answer.py": prints}).configure(test=SCRIPT)
     folder = project.wheelgrid("build").folder
     command = [sys.executable, "-m", "wheelgrid", "test", "--runtime", "host", "--run-dir", folder]
-    with subprocess.Popen(command, cwd=project.root, env=project.environment(), stdout=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
+    # From a small process, since a child starts with its parent's peak.
+    measure = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); print(r.getrusage(-1)[2])"
+    output = subprocess.check_output(
+        [sys.executable, "-c", measure, *command], cwd=project.root, env=project.environment()
+    )
     (log,) = folder.glob("cells/*/test.log")
-    assert (status, log.stat().st_size > 150e6, usage.ru_maxrss < 150_000) == (0, True, True)
+    assert log.stat().st_size > 150e6 and int(output.split()[-1]) < 150_000
     log.unlink()
 
 
