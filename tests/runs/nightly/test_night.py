@@ -84,6 +84,7 @@ def test_under_cron_and_never_twice_at_once(project, tmp_path):
     first.folder = None
     try:
         wait_until(lambda: started.exists() or first.poll() is not None)
+        project.runner["wait-limit"] = 1
         assert "has not ended yet" in project.wheelgrid("nightly", folder=None, code=3).err
     finally:
         gate.touch()
