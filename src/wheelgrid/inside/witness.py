@@ -18,6 +18,8 @@ FOLDER = os.path.dirname(os.environ.get("WHEELGRID_PYTEST", ""))
 RANK = os.environ.get("PADDLE_TRAINER_ID") or os.environ.get("RANK")
 GPU_USED = "gpu-used"
 _PROBE = "cuDevicePrimaryCtxGetState"
+# A host without GPUs rightly lacks the driver, and Paddle's stub tries a library of operators as a module.
+_LEFT_TO_THE_AUDIT = ("cannot open shared object", "does not define module export function")
 
 
 def install() -> None:
@@ -90,8 +92,7 @@ def _watch_extensions() -> None:
         try:
             return real(loader, argument)
         except Exception as error:
-            # The audit has judged its libraries, and the driver's is rightly absent from a host without GPUs.
-            if guard.is_in_wheel(loader.name) and "cannot open shared object" not in str(error):
+            if guard.is_in_wheel(loader.name) and not any(words in str(error) for words in _LEFT_TO_THE_AUDIT):
                 failed[loader.path] = f"{type(error).__name__}: {error}"
             raise
 
