@@ -24,6 +24,7 @@ from .witness import GPU_USED
 from .workspace import Workspace, say
 
 Event = dict[str, Any]
+NO_TESTS_COLLECTED = 5
 _WORST_FIRST = ("failed", "passed", "skipped")
 _TAIL_BYTES = 20_000
 _log_lock = threading.Lock()

@@ -7,10 +7,9 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from .attempt import Attempt
+from .attempt import NO_TESTS_COLLECTED, Attempt
 from .junit import Outcome
 
-_NO_TESTS = 5
 # How Paddle's launcher and torchrun name the first rank that failed.
 _FAILED_RANK = re.compile(r"Container rank ([0-9]+) status failed|Root Cause[\s\S]*?rank +: ([0-9]+)")
 _RUNNERS = {"main", "run", "run_tests", "globals", "locals", "vars"}
@@ -25,6 +24,8 @@ def judge_script(name: str, path: Path, ran: Attempt, timeout: int) -> Outcome:
     failures += [event for event in ran.of_kind("exception") if ran.exit_code or event["pid"] in started]
     counted = bool(tests or ran.of_kind("session"))
     passed = any(test["outcome"] == "passed" for test in tests)
+    # Why no test passed is told further down.
+    explained = (NO_TESTS_COLLECTED,) if counted and not passed else ()
 
     if failures:
         # The other ranks often fail only because the first one is gone.
@@ -33,14 +34,14 @@ def judge_script(name: str, path: Path, ran: Attempt, timeout: int) -> Outcome:
         return _failed(name, ran, first["rank"], **details)
     if ran.timed_out:
         return _failed(name, ran, None, message=f"the process hung for more than {timeout} s")
-    if ran.exit_code and not (counted and not passed and ran.exit_code == _NO_TESTS):
+    if ran.exit_code and ran.exit_code not in explained:
         named = _FAILED_RANK.search(ran.tails[None])
         return _failed(name, ran, named and (named[1] or named[2]), exit_code=ran.exit_code)
     ended = {event["pid"]: event["status"] for event in ran.of_kind("script-ended")}
     for pid, start in started.items():
         if pid not in ended:
             return _failed(name, ran, start["rank"], message="it was cut short, or the command did not wait for it")
-        if ended[pid] and not (counted and not passed and ended[pid] == _NO_TESTS):
+        if ended[pid] and ended[pid] not in explained:
             return _failed(name, ran, start["rank"], message=f"it called sys.exit({ended[pid]!r})")
         if start["optimized"]:
             return _failed(name, ran, None, message="Python ignores assert under -O or PYTHONOPTIMIZE")

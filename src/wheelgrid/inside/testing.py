@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from .attempt import attempt
-from .batch import NO_TESTS_COLLECTED, Batch, pytest_command, pytest_options, run_batch, variables
+from .attempt import NO_TESTS_COLLECTED, attempt
+from .batch import Batch, pytest_command, pytest_options, run_batch, variables
 from .coverage_data import combine_coverage, start_coverage
 from .preflight import check_driver, check_imports
 from .test_tasks import RunSuite

@@ -9,6 +9,7 @@ from itertools import count
 from typing import TypeVar
 
 from wheelgrid.base.errors import StoppedError
+from wheelgrid.machine.waiting import Waiter
 
 T = TypeVar("T")
 _TICK_SECONDS = 0.2
@@ -28,8 +29,7 @@ class Backoff:
 
     def sleep(self, seconds: float) -> None:
         """Sleeps, or raises StoppedError as soon as the run is interrupted."""
-        if self.stop.wait(seconds):
-            raise StoppedError
+        Waiter(self.stop).sleep(seconds)
 
     def retry(
         self,
