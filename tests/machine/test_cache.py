@@ -38,6 +38,8 @@ def test_a_download_resumes_after_each_broken_connection(own_machine, index):
     index.break_after = 4 << 16
     path = fetch(own_machine, index.url + wheel.name, wheel.name, sha256(wheel))
     assert path.read_bytes() == wheel.read_bytes()
+    # The server counts after it has sent.
+    wait_until(lambda: index.bytes_sent >= wheel.stat().st_size, 10)
     assert index.bytes_sent == wheel.stat().st_size
     wheel.unlink()
     assert fetch(own_machine, index.url + wheel.name, wheel.name, sha256(path)) == path
