@@ -9,21 +9,16 @@ from wheelgrid.base.errors import CellError
 from wheelgrid.base.words import listing
 from wheelgrid.environment.workdir import Work, WorkDir
 from wheelgrid.inside.test_tasks import ImportAsUser, RunSuite
-from wheelgrid.model.config.settings import Audit
 from wheelgrid.model.frameworks import framework_named
+from wheelgrid.model.waivers import waived_globs
 
 _TOOLKIT_ADVICE = "Require NVIDIA's wheel of it and load that, link it statically, or waive toolkit-library in [audit]."
-
-
-def waived(audit: Audit, code: str) -> list[str]:
-    """The globs of the waivers for this code."""
-    return [glob or "*" for name, _, glob in (waiver.partition(":") for waiver in audit.waivers) if name == code]
 
 
 def import_as_user(workdir: WorkDir, suite_work: Work, task: RunSuite, imports: Sequence[str]) -> bool:
     """Imports the modules in the suite's image and on its GPUs. False if it fails and that is waived."""
     settings = workdir.cell.settings
-    keep_toolkit = bool(waived(settings.audit, "toolkit-library"))
+    keep_toolkit = bool(waived_globs(settings.audit.waive, "toolkit-library"))
     given = framework_named(settings.framework.package).undeclared_requires
     work = replace(
         suite_work,

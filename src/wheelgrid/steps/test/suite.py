@@ -18,12 +18,13 @@ from wheelgrid.model.config.settings import Suite
 from wheelgrid.model.frameworks import framework_named
 from wheelgrid.model.records import CellRecord, SuiteResult
 from wheelgrid.model.stored import Value
+from wheelgrid.model.waivers import waived_globs
 from wheelgrid.model.wheelfile import top_level_modules
 from wheelgrid.packages.resolve import requirements_text
 from wheelgrid.source.copy import files_in
 from wheelgrid.steps.test import benchmark
 from wheelgrid.steps.test.artifacts import keeping_artifacts
-from wheelgrid.steps.test.as_user import import_as_user, waived
+from wheelgrid.steps.test.as_user import import_as_user
 from wheelgrid.steps.test.gpu_use import why_unproven
 from wheelgrid.steps.test.outcomes import CaseResult, count
 from wheelgrid.steps.test.selection import Selection, select_tests
@@ -161,7 +162,7 @@ def _perform(
         coverage_config=suite.coverage_config,
         distribution=parse_wheel_filename(wheel.name)[0],
         modules=modules,
-        waived_modules=waived(cell.settings.audit, "undeclared-import"),
+        waived_modules=waived_globs(cell.settings.audit.waive, "undeclared-import"),
     )
     leased = [gpu for group in groups for gpu in group]
     work = Work(task, suite, environment, CUDA_VARIABLES, run.options.shell == "test", dependencies, wheel, gpus=leased)
@@ -201,7 +202,7 @@ def _fault(workdir: WorkDir, report: _Report, outcomes: Sequence[CaseResult]) ->
         return report.problems[0]
     if report.unexplained_exit:
         raise workdir.failure(report.unexplained_exit, "test")
-    accepted = [g for code in ("module-broken", "undefined-symbol") for g in waived(workdir.cell.settings.audit, code)]
+    accepted = waived_globs(workdir.cell.settings.audit.waive, "module-broken", "undefined-symbol")
     for file, error in report.unloadable.items():
         if not any(member_matches(file, glob) for glob in accepted):
             advice = "Mend it, or waive module-broken for it in [audit]."
