@@ -81,6 +81,8 @@ class Plan(Document):
     shared_cache: SharedCache | None = None
     # Digests that the committed pin file gives to image tags.
     image_pins: dict[str, str] = {}
+    # The commit whose wheels this run's are compared with.
+    base: Commit | None = None
 
     def cell(self, cell_id: str) -> Cell:
         return next(cell for cell in self.cells if cell.id == cell_id)

@@ -22,6 +22,7 @@ from wheelgrid.model.config.runner import Runner, read_runner
 from wheelgrid.model.event import Event, EventKind, detect_event
 from wheelgrid.model.records import Cell, Plan, Source
 from wheelgrid.model.runfolder import RunFolder
+from wheelgrid.source.base import find_base_commit
 from wheelgrid.source.changes import Changes, find_changes
 from wheelgrid.source.git import find_checkout
 from wheelgrid.source.state import Snapshot, check_head_belongs_to, take_snapshot
@@ -202,6 +203,7 @@ def _make_plan(
     plan = make_plan(
         matrix.without_credentials(), origin, event, snapshot, changes, request.cells, pins, checkout, lock
     )
+    plan = plan.changed(base=find_base_commit(checkout, plan.commit, request.base or event.base))
     return plan.changed(selected=tuple(c for c in plan.selected if not request.among or c in request.among))
 
 

@@ -1,10 +1,11 @@
 """The keys of the matrix file that can differ from cell to cell."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, StringConstraints
 
 from wheelgrid.model import axes
+from wheelgrid.model.config.budget import Budget
 from wheelgrid.model.config.table import Listed, Strings, Table, Variables
 
 DEFAULT_SUITE = "default"
@@ -74,6 +75,10 @@ class Audit(Table):
         (), description="Findings to let through: tables with a reason, or CODE or CODE:MEMBER-GLOB."
     )
     library_archs: dict[str, GpuArchs] = Field({}, description="Libraries that serve fewer architectures.")
+    kernel_archs: dict[str, GpuArchs] | None = Field(
+        None, description="Kernels that serve fewer architectures. With this table, any other such kernel is an error."
+    )
+    budget: Budget = Field(default_factory=Budget, description="Limits that fail the audit.")
 
     @property
     def waivers(self) -> tuple[str, ...]:
@@ -110,6 +115,9 @@ class Suite(Stage):
     )
     artifacts: Strings = Field((), description="Globs: files that the tests write, to keep in the cell's folder.")
     baseline: str | None = Field(None, description="Makes this a benchmark: a file of seconds by GPU model.")
+    baseline_from: Literal["base"] | None = Field(
+        None, description="Makes this a benchmark against the base's wheel, run in turn on the same device."
+    )
     tolerance: float = Field(0.1, ge=0, description="How much slower than the baseline still passes.")
     optional: bool = Field(False, description="Without these GPUs the suite is not run; never on a push.")
     enabled: bool = Field(True, description="false takes the suite away, usually in an override.")

@@ -12,9 +12,9 @@ from wheelgrid.base.errors import ConfigError, suggest
 from wheelgrid.base.globs import matching
 from wheelgrid.base.secrets import is_storage_key
 from wheelgrid.model.config.settings import DEFAULT_SUITE, CellSettings, Stage, Suite
-from wheelgrid.model.findings import CODES
 from wheelgrid.model.frameworks import read_specifier
 from wheelgrid.model.templates import FRAMEWORK_VERSION
+from wheelgrid.model.waivers import read_waivers
 from wheelgrid.source.state import Snapshot
 
 
@@ -38,9 +38,10 @@ class SettingsCheck:
                 raise self._error(
                     "build.system-packages", f"'{name}' is not a system package's name", "Write NAME=VERSION."
                 )
-        for code in (waiver.partition(":")[0] for waiver in settings.audit.waivers):
-            if code not in CODES:
-                raise self._error("audit.waive", f"'{code}' is not an audit code", suggest(code, CODES))
+        try:
+            read_waivers(settings.audit.waive)
+        except ConfigError as error:
+            raise self._error("audit.waive", error.problem.rstrip("."), error.next_step) from None
         for name, suite in settings.test.suites.items():
             self._suite("test" if name == DEFAULT_SUITE else f"test.suites.{name}", suite)
 
@@ -107,6 +108,8 @@ class SettingsCheck:
             raise self._error(
                 f"{key}.gpus-for", "only a file's own process can have GPUs of its own", 'Set isolate = "file".'
             )
+        if suite.baseline and suite.baseline_from:
+            raise self._error(key, "it has both a baseline and a baseline-from", "Keep one.")
         self._paths(f"{key}.when-changed", suite.when_changed)
         self._paths(f"{key}.coverage-config", filter(None, [suite.coverage_config]))
         self._paths(f"{key}.skip-list", filter(None, [suite.skip_list]))
