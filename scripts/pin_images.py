@@ -1,26 +1,32 @@
-"""Write images/pins/ and tests/tools.txt anew. Run it as `nox -s pin -- images`; it needs mmdebstrap."""
+"""Write images/pins/ and tests/tools.txt anew. Run it as `nox -s pin -- images`; it needs mmdebstrap.
+
+With names as arguments, such as cp314 or cu128, it writes only those, so that no other image changes.
+"""
 
 import asyncio
 import os
 import subprocess
+import sys
 import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import rattler
+from rattler.exceptions import SolverError
 
-from wheelgrid.environment.images.recipe import DEBIAN_SUITE, DEFAULT_GLIBC
+from wheelgrid.environment.images.manylinux import OLD_RUNTIME
+from wheelgrid.environment.images.recipe import DEBIAN_SUITE, DEFAULT_GLIBC, MANYLINUX, MANYLINUX_GLIBC
 from wheelgrid.machine.cache.store import OPEN_SCOPE, Cache
 from wheelgrid.machine.host import Machine
 from wheelgrid.machine.network import Network
-from wheelgrid.model.axes import cuda_version, python_tag
+from wheelgrid.model.axes import cuda_version, python_abi
 from wheelgrid.model.config.runner import Runner
 from wheelgrid.packages.index import Target
 from wheelgrid.packages.resolve import Needs, resolve
 
 ROOT = Path(__file__).parent.parent
-PYTHONS = ("3.10", "3.11", "3.12", "3.13")
+PYTHONS = ("3.10", "3.11", "3.12", "3.13", "3.14", "3.14t", "3.15", "3.15t")
 PLATFORMS = {"x86_64": ("linux-64", "amd64"), "aarch64": ("linux-aarch64", "arm64")}
 DEBIAN = "g++,git,make,patchelf,ccache,ca-certificates,libgomp1,libgfortran5,pkg-config"
 COMPILER = ("cuda-nvcc-impl", "cuda-cudart-dev", "cuda-cuobjdump", "cuda-driver-dev")
@@ -39,6 +45,14 @@ def conda(arch: str, *specs: str, glibc: str = "2.28") -> set[str]:
     ]
     solving = rattler.solve(["conda-forge"], specs, platforms=[PLATFORMS[arch][0], "noarch"], virtual_packages=virtual)
     return {f"conda-forge {r.name.normalized} {r.subdir}/{r.file_name} {r.sha256.hex()}" for r in asyncio.run(solving)}
+
+
+def manylinux(arch: str) -> set[str]:
+    """GCC 12 as in Debian, which every pinned nvcc accepts, and the runtime of GCC 8, which glibc 2.28 comes with."""
+    subdir = PLATFORMS[arch][0]
+    runtime = conda(arch, *(f"{name}=8" for name in OLD_RUNTIME))
+    compiler = conda(arch, f"gxx_impl_{subdir}=12", f"sysroot_{subdir}={MANYLINUX_GLIBC}")
+    return compiler | {line for line in runtime if line.split()[1] in OLD_RUNTIME}
 
 
 def pypi(machine: Machine, *requirements: str) -> set[str]:
@@ -63,27 +77,42 @@ def debian(arch: str) -> list[str]:
         return [f"{name}={version.replace('%3a', ':')}" for name, version, _ in names]
 
 
-def main(machine: Machine) -> None:
+def main(machine: Machine, names: Collection[str]) -> None:
     pins = ROOT / "images" / "pins"
+
+    def wanted(*all_names: str) -> list[str]:
+        return [name for name in all_names if not names or name in names]
+
     for arch in PLATFORMS:
-        write(pins / arch / "debian.txt", debian(arch))
-        for python in PYTHONS:
-            write(pins / arch / f"{python_tag(python)}.txt", conda(arch, f"python={python}", "pip"))
-    for cuda in ("cu129", "cu130", "cu132"):
+        if wanted("debian"):
+            write(pins / arch / "debian.txt", debian(arch))
+        pythons = {python_abi(python): python.rstrip("t") for python in PYTHONS}
+        for name in wanted(*pythons, MANYLINUX):
+            try:
+                if name in pythons:
+                    lines = conda(arch, f"python={pythons[name]}", f"python_abi * *_{name}", "pip")
+                else:
+                    lines = manylinux(arch)
+                write(pins / arch / f"{name}.txt", lines)
+            except SolverError as error:
+                print(f"{name} cannot be pinned for {arch}: {error}", file=sys.stderr)
+    for cuda in wanted("cu126", "cu128", "cu129", "cu130", "cu132"):
         version = f"cuda-version={cuda_version(cuda)}"
         compiler, whole = conda("x86_64", version, *COMPILER), conda("x86_64", version, *COMPILER, *LIBRARIES)
         headers = {line for line in whole if line.split()[1] in LIBRARIES}
         write(pins / "x86_64" / f"{cuda}.txt", compiler | headers)
         write(pins / "x86_64" / f"{cuda}-libraries.txt", whole - compiler - headers)
     # NVIDIA's wheels have an nvcc for aarch64 from CUDA 13 on.
-    for cuda in ("cu130", "cu132"):
+    for cuda in wanted("cu130", "cu132"):
         version = f"=={cuda_version(cuda)}.*"
         compiler = pypi(machine, f"cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]{version}")
         libraries = pypi(machine, f"cuda-toolkit[cublas,cusparse,cusolver,cufft,curand]{version}", "nvidia-cudnn-cu13")
         write(pins / "aarch64" / f"{cuda}.txt", compiler)
         write(pins / "aarch64" / f"{cuda}-libraries.txt", libraries - compiler)
-    write(pins / "x86_64" / "ccache.txt", conda("x86_64", "ccache", glibc="2.17"))
-    write(ROOT / "tests" / "tools.txt", conda("x86_64", "actionlint", "seaweedfs=4.18"))
+    if wanted("ccache"):
+        write(pins / "x86_64" / "ccache.txt", conda("x86_64", "ccache", glibc="2.17"))
+    if wanted("tools"):
+        write(ROOT / "tests" / "tools.txt", conda("x86_64", "actionlint", "seaweedfs=4.18"))
 
 
 if __name__ == "__main__":
@@ -97,5 +126,6 @@ if __name__ == "__main__":
                 network,
                 lambda _: None,
                 threading.Event(),
-            )
+            ),
+            sys.argv[1:],
         )

@@ -54,7 +54,7 @@ def register(matrix_file: str | os.PathLike[str] | None = None) -> None:
     def parameters(name: str) -> list[nox.param]:
         tagged = _answers_to_tags(name)
         return [
-            nox.param(cell_id, id=cell_id, tags=[*values.values(), cell_id.split("-")[1]] if tagged else [])
+            nox.param(cell_id, id=cell_id, tags=_tags_of(cell_id, values) if tagged else [])
             for cell_id, values in cells.items()
         ]
 
@@ -89,6 +89,12 @@ def register(matrix_file: str | os.PathLike[str] | None = None) -> None:
     def repro(session: nox.Session) -> None:
         """Replay a cell: -- RUN/cells/ID/cell.json"""
         sessions.run_command(session, ["repro"])
+
+
+def _tags_of(cell_id: str, values: dict[str, str]) -> list[str]:
+    """Each axis's value, also as the id spells it: 3.12 and py312, 2.13 and fw2.13."""
+    parts = cell_id.split("-")
+    return [*values.values(), parts[1], *(parts[-1:] if "framework" in values else ())]
 
 
 def _answers_to_tags(name: str) -> bool:
@@ -171,6 +177,7 @@ class _Sessions:
         except NothingToRunError as error:
             self._excuses |= dict.fromkeys(wanted, (error.problem, False))
             return 0
+        self._excuses |= {cell: (why, False) for cell, why in outcome.planned.plan.left_out.items() if cell in wanted}
         self._records |= {record.id: record for record in outcome.records}
         return finish(arguments, screen, outcome)
 

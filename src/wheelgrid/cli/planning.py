@@ -5,7 +5,6 @@ from argparse import Namespace
 from wheelgrid.base.words import counted
 from wheelgrid.cli import github
 from wheelgrid.cli.screen import Screen
-from wheelgrid.model.config.selector import AXES
 from wheelgrid.model.records import Cell
 from wheelgrid.runs.request import Planned, Request, plan_run
 
@@ -39,7 +38,7 @@ def give_job_matrix(planned: Planned, screen: Screen) -> None:
     jobs = [
         {
             "id": cell.id,
-            **{axis: getattr(cell, axis) for axis in AXES},
+            **{axis: value for axis, value in cell.settings.axes.items() if value or axis != "framework"},
             # The most that one required suite needs, so that a workflow can pick the test job's host.
             "gpus": max((s.most_gpus for s in cell.settings.test.suites.values() if not s.optional), default=0),
         }

@@ -4,6 +4,7 @@ Each reader returns the one canonical spelling, or raises ValueError with the re
 """
 
 import re
+from collections.abc import Mapping
 
 _CPU_NAMES = {
     "x86_64": "x86_64",
@@ -43,18 +44,60 @@ def cuda_major(cuda: str) -> str:
 
 
 def read_python(value: object) -> str:
-    """'3.12', from 3.12, py312, cp312 or python3.12."""
-    match = re.fullmatch(r"(?:cpython|python|py|cp)?[-_ ]?3\.?([0-9]{1,2})", _text(value))
+    """'3.12', from 3.12, py312, cp312 or python3.12. A free-threaded one ends in t."""
+    match = re.fullmatch(r"(?:cpython|python|py|cp)?[-_ ]?3\.?([0-9]{1,2})(t?)", _text(value))
     if not match:
-        raise ValueError(f"'{value}' is not a Python version; write it like '3.12', with no patch number")
+        raise ValueError(f"'{value}' is not a Python version; write it like '3.12' or '3.14t', with no patch number")
     if int(match[1]) < 9:
         raise ValueError(f"Python 3.{match[1]} is too old; cells need 3.9 or later, written like '3.10'")
-    return f"3.{int(match[1])}"
+    if match[2] and int(match[1]) < 13:
+        raise ValueError(f"Python 3.{match[1]} has no free-threaded build; those begin with '3.13t'")
+    return f"3.{int(match[1])}{match[2]}"
+
+
+def python_version(python: str) -> tuple[int, int]:
+    """(3, 14) for 3.14 and for 3.14t."""
+    return 3, int(python.partition(".")[2].removesuffix("t"))
+
+
+def is_free_threaded(python: str) -> bool:
+    """Whether it is a build without the GIL."""
+    return python.endswith("t")
 
 
 def python_tag(python: str) -> str:
-    """'cp312' for 3.12."""
+    """'cp314' for 3.14 and for 3.14t: the first of a wheel's tags."""
+    return python_abi(python).removesuffix("t")
+
+
+def python_abi(python: str) -> str:
+    """'cp314' for 3.14, and 'cp314t' for 3.14t: the second of a wheel's tags."""
     return "cp" + python.replace(".", "")
+
+
+def read_framework(value: object) -> str:
+    """'2.13', which stands for a series, or a whole version in its normal spelling."""
+    from packaging.version import InvalidVersion, Version
+
+    try:
+        version = str(Version(_text(value).removeprefix("fw").removesuffix(".*")))
+    except InvalidVersion:
+        version = ""
+    if not re.fullmatch(r"[a-z0-9.+]{1,64}", version):
+        raise ValueError(f"'{value}' is not a version of the framework; write it like '2.13' or '2.13.1'")
+    return version
+
+
+def framework_specifier(framework: str) -> str:
+    """'==2.13.*' for the series 2.13, and '==2.13.1' for that version."""
+    return f"=={framework}.*" if re.fullmatch(r"[0-9]+(\.[0-9]+)?", framework) else f"=={framework}"
+
+
+def cell_id(values: Mapping[str, str | None]) -> str:
+    """The id of the cell with these values, by axis."""
+    python, framework = values["python"] or "", values.get("framework")
+    parts = (values["cuda"], f"py{python.replace('.', '')}", values["arch"], values.get("flavor"))
+    return "-".join(filter(None, (*parts, framework and f"fw{framework}")))
 
 
 def read_arch(value: object) -> str:
@@ -69,6 +112,14 @@ def read_flavor(value: object) -> str:
     if not re.fullmatch(r"[a-z0-9][a-z0-9_.-]{0,63}", _text(value)):
         raise ValueError(f"'{value}' cannot name a flavor; use up to 64 letters, digits, '.', '_' and '-'")
     return _text(value)
+
+
+def read_manylinux(value: object) -> str:
+    """'2_28', from manylinux_2_28 or 2.28; '2_17' from manylinux2014."""
+    text = _text(value).removeprefix("manylinux").lstrip("_")
+    if not (match := re.fullmatch(r"2[._]([0-9]{2})", "2_17" if text == "2014" else text)):
+        raise ValueError(f"'{value}' is not a manylinux policy; write it like '2_28', in quotes")
+    return f"2_{match[1]}"
 
 
 def read_gpu_archs(value: object) -> tuple[str, ...]:

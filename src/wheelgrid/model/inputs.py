@@ -47,6 +47,7 @@ def declared_inputs(
     }
     return {
         "cell": [settings.cuda, settings.python, settings.arch, settings.flavor],
+        **({"framework axis": settings.framework_axis} if settings.framework_axis else {}),
         "branch": branch if "WHEELGRID_BRANCH" in str(keys) else None,
         "framework": framework_sha256,
         "build dependencies": sorted(sha256 or "" for sha256 in packages),

@@ -1,12 +1,13 @@
 """What a run stores: its plan, its lock and a record for each cell."""
 
+from collections.abc import Mapping
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import StringConstraints
 
 from wheelgrid.model.config.publish import Publication, SharedCache
-from wheelgrid.model.config.settings import CellSettings
+from wheelgrid.model.config.settings import CellSettings, stored_name
 from wheelgrid.model.event import EventKind
 from wheelgrid.model.findings import AuditResult, Finding
 from wheelgrid.model.stored import Document, Value
@@ -57,9 +58,16 @@ class Cell(Value):
     python: str
     arch: str
     flavor: str | None = None
+    framework_axis: str | None = None
     settings: CellSettings
     # Why, by suite.
     suites_left_out: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, cell_id: str, settings: CellSettings, suites_left_out: Mapping[str, str] = {}) -> Self:
+        """The cell that has these settings."""
+        axes = {stored_name(axis): value for axis, value in settings.axes.items()}
+        return cls.model_validate({"id": cell_id, "settings": settings, "suites_left_out": suites_left_out, **axes})
 
 
 class Plan(Document):
@@ -86,6 +94,20 @@ class Plan(Document):
 
     def cell(self, cell_id: str) -> Cell:
         return next(cell for cell in self.cells if cell.id == cell_id)
+
+    def without(self, reasons: Mapping[str, str]) -> Self:
+        """The plan with these cells left out, for the reason given by id."""
+        gone = {cell.id: reasons[cell.id] for cell in self.cells if cell.id in reasons}
+
+        def kept(urls: dict[str, str]) -> dict[str, str]:
+            return {cell_id: url for cell_id, url in urls.items() if cell_id not in gone}
+
+        return self.changed(
+            cells=tuple(cell for cell in self.cells if cell.id not in gone),
+            selected=tuple(cell_id for cell_id in self.selected if cell_id not in gone),
+            left_out=self.left_out | gone,
+            publications=tuple(p.changed(to=kept(p.to), latest=kept(p.latest)) for p in self.publications),
+        )
 
 
 class Pin(Value):
@@ -117,7 +139,7 @@ class Recipe(Value):
     base: str
     dockerfile: str
     debian_packages: tuple[str, ...]
-    # Toolchains, by their folder's name: cuda, cp312.
+    # Toolchains, by their folder's name: cuda, cp312, manylinux.
     toolchains: dict[FileName, tuple[ToolPin, ...]]
 
 
@@ -147,6 +169,8 @@ class CellLock(Value):
 class Lock(Document):
     cells: dict[str, CellLock]
     recipes: dict[str, Recipe] = {}
+    # Cells that the framework has no wheel for, where the matrix lets those be left out, each with the reason.
+    left_out: dict[str, str] = {}
     notes: tuple[str, ...] = ()
 
     @property

@@ -7,6 +7,7 @@ from typing import Any
 
 from wheelgrid.base.errors import ConfigError, suggest
 from wheelgrid.model import axes
+from wheelgrid.model.config.selector import OPTIONAL_AXES
 
 _FIELD = r"\{\{(?P<literal>\w+)\}\}|(?<!\$)\{(?P<name>[a-z]\w*)\}"
 _SHELL_KEYS = ("before", "command", "version-command")
@@ -22,6 +23,7 @@ def cell_values(cell: Mapping[str, str], commit: str, branch: str) -> dict[str, 
         "cuda_version": axes.cuda_version(cell["cuda"]),
         "cuda_major": axes.cuda_major(cell["cuda"]),
         "python_tag": axes.python_tag(cell["python"]),
+        "python_abi": axes.python_abi(cell["python"]),
         "commit": commit,
         "branch": branch,
     }
@@ -49,7 +51,7 @@ def _value_of(match: re.Match[str], values: Mapping[str, str], where: str) -> st
     if name is None:
         return f"{{{match['literal']}}}"
     if name not in values:
-        advice = "The matrix has no flavor axis." if name == "flavor" else suggest(name, values)
+        advice = f"The matrix has no {name} axis." if name in OPTIONAL_AXES else suggest(name, values)
         raise ConfigError(f"{where}: {{{name}}} is unknown.", f"{advice} For the text itself, write {{{{{name}}}}}.")
     return values[name]
 

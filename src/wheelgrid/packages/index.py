@@ -14,7 +14,7 @@ from packaging.version import Version
 from wheelgrid.base.errors import CellError, InfrastructureError
 from wheelgrid.base.secrets import without_credentials
 from wheelgrid.machine.network import Network, local_path
-from wheelgrid.model.axes import python_tag
+from wheelgrid.model.axes import python_abi, python_tag, python_version
 from wheelgrid.model.records import Pin
 
 _ACCEPT = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.5, text/html;q=0.1"
@@ -45,8 +45,8 @@ class Target:
             names = (f"manylinux_2_{minor}", _OLD_MANYLINUX_NAMES.get(minor))
             platforms += [f"{name}_{self.arch}" for name in names if name]
         platforms.append(f"linux_{self.arch}")
-        version, tag = (3, int(self.python.split(".")[1])), python_tag(self.python)
-        tags = [*cpython_tags(version, [tag], platforms), *compatible_tags(version, tag, platforms)]
+        version, tag = python_version(self.python), python_tag(self.python)
+        tags = [*cpython_tags(version, [python_abi(self.python)], platforms), *compatible_tags(version, tag, platforms)]
         return {tag: rank for rank, tag in reversed(list(enumerate(tags)))}
 
 

@@ -29,6 +29,7 @@ from wheelgrid.packages.requirements import (
 _SETUPTOOLS = "setuptools.build_meta:__legacy__"
 # Programs that a matrix's command calls by name, and the package that brings each.
 _CALLED = {r"\buv ": "uv", r"\bpip3? ": "pip", r"-m build\b": "build"}
+_REPAIR_TOOLS = ("auditwheel>=6.4", "patchelf")
 # Modules that set-up scripts often import without declaring them, and the packages that bring each.
 _IMPORTED = {
     "Cython": ("cython",),
@@ -149,6 +150,7 @@ def build_requirements(settings: CellSettings, project: Project, checkout: Path)
         *_without_own(_from_files(build, checkout), project, settings.framework.package),
         *framework_named(settings.framework.package).build_tools,
         *_called_by(build, build.command),
+        *(_REPAIR_TOOLS if build.repair else ()),
     ]
     if script or project.backend.startswith("setuptools"):
         requirements += ["setuptools", *_setuptools_requires(project, script)]

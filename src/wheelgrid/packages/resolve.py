@@ -1,6 +1,8 @@
 """Resolving dependencies with uv, for a Python and platform that this machine need not have."""
 
 import re
+import shlex
+import shutil
 import sys
 import tomllib
 import zipfile
@@ -19,6 +21,7 @@ from wheelgrid.base.files import write_atomically
 from wheelgrid.causes import explain_text
 from wheelgrid.machine.host import Machine
 from wheelgrid.machine.network import Network, as_url, local_path
+from wheelgrid.model.axes import is_free_threaded, python_version
 from wheelgrid.model.config.settings import CellSettings
 from wheelgrid.model.frameworks import framework_named
 from wheelgrid.model.records import Pin
@@ -149,7 +152,8 @@ def _run_uv(machine: Machine, needs: Needs, scratch: Path, urls: Sequence[str], 
     command = [
         *(uv.find_uv_bin(), "pip", "compile", "requirements.in", "--format=pylock.toml", "--quiet"),
         *("--constraints=constraints.in", "--excludes=excludes.in", "--only-binary=:all:", "--no-config"),
-        *(f"--python={sys.executable}", f"--python-version={target.python}", "--no-python-downloads"),
+        *(f"--python={_interpreter(target, scratch)}", "--no-python-downloads"),
+        "--python-version={}.{}".format(*python_version(target.python)),
         *(f"--python-platform={target.arch}-manylinux_2_{minor}", f"--index-strategy={strategy}"),
         *(f"--find-links={folder}" for folder in folders),
     ]
@@ -174,6 +178,17 @@ def _run_uv(machine: Machine, needs: Needs, scratch: Path, urls: Sequence[str], 
             raise InfrastructureError(cause.text.splitlines()[0], "Check this host's network and proxy.")
         raise (InfrastructureError if cause.infrastructure else CellError)(cause.text)
     return result.stdout
+
+
+def _interpreter(target: Target, scratch: Path) -> Path:
+    """uv has no option for a free-threaded target, but asks its interpreter, whose answer is corrected here."""
+    if not is_free_threaded(target.python):
+        return Path(sys.executable)
+    sed = shutil.which("sed") or "sed"
+    correct = """'s/"gil_disabled": false/"gil_disabled": true/'"""
+    (path := scratch / "python").write_text(f'#!/bin/sh\n{shlex.quote(sys.executable)} "$@" | {sed} {correct}\n')
+    path.chmod(0o755)
+    return path
 
 
 def _is_flat(url: str) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from wheelgrid.base.errors import ConfigError, InfrastructureError, NothingToRunError, worst_exit_code
-from wheelgrid.base.files import copy_atomically, sha256_of_file
+from wheelgrid.base.files import copy_atomically, remove_tree, sha256_of_file
 from wheelgrid.environment.context import Options, Run
 from wheelgrid.environment.runtime.choose import choose_runtime
 from wheelgrid.environment.runtime.job import Runtime
@@ -62,9 +62,10 @@ def lock_run(planned: Planned, runtime: Runtime, needed: Collection[str]) -> Loc
             ]
             if planned.request.lock != Path(LAST_GOOD) and frameworks[0] != frameworks[-1]:
                 raise ConfigError(f"{folder.path} already has another lock than {given}.", "Use a new --run-dir.")
-            if missing := set(needed) - lock.settled.keys():
+            if missing := set(needed) - lock.settled.keys() - lock.left_out.keys():
                 lock = complete_lock(lock, planned.plan, missing, planned.checkout, machine, runtime)
                 folder.extend_lock(lock)
+            _leave_out(planned, lock)
             return lock
         lock = make_lock(planned.plan, needed, planned.checkout, machine, runtime, earlier)
         if given and lock == earlier:
@@ -72,9 +73,34 @@ def lock_run(planned: Planned, runtime: Runtime, needed: Collection[str]) -> Loc
             copy_atomically(given, folder.lock_file)
         else:
             lock.write(folder.lock_file)
+        _leave_out(planned, lock)
     for note in lock.notes:
         machine.emit(Notice(note))
     return lock
+
+
+def _leave_out(planned: Planned, lock: Lock) -> None:
+    """Takes the cells that the lock leaves out off the stored plan, so that no later step waits for them."""
+    gone = [cell.id for cell in planned.plan.cells if cell.id in lock.left_out]
+    if not gone:
+        return
+    for cell_id in gone:
+        planned.machine.emit(Notice(f"Left out: {lock.left_out[cell_id]}", cell_id))
+        remove_tree(planned.folder.cell_folder(cell_id))
+    plan = planned.folder.read_plan().without(lock.left_out)
+    if not plan.cells:
+        raise NothingToRunError("The framework has no wheel for any cell.", "Check [framework] and matrix.framework.")
+    plan.write(planned.folder.plan_file)
+    planned.folder.summarize(plan)
+
+
+def as_locked(planned: Planned, lock: Lock) -> Planned:
+    """The run without the cells that the lock leaves out."""
+    if not lock.left_out:
+        return planned
+    if not (selected := tuple(cell_id for cell_id in planned.selected if cell_id not in lock.left_out)):
+        raise NothingToRunError("The framework has no wheel for any selected cell.", "Select others with --cell.")
+    return replace(planned, plan=planned.plan.without(lock.left_out), selected=selected)
 
 
 def lock_only(planned: Planned) -> Lock:
@@ -136,7 +162,10 @@ def plan_for_wheel(request: Request, wheel: Path) -> Planned:
     cells = planned.cells
     fitting = [cell for cell in cells if tags & Target(cell.python, cell.arch, ANY_GLIBC).tag_ranks().keys()]
     fitting = [cell for cell in fitting if cell.cuda in (version.local or "")] or fitting
-    if not fitting or len({(cell.cuda, cell.flavor) for cell in fitting}) > 1:
+    fitting = [
+        cell for cell in fitting if cell.framework_axis and cell.framework_axis in (version.local or "")
+    ] or fitting
+    if not fitting or len({(cell.cuda, cell.flavor, cell.framework_axis) for cell in fitting}) > 1:
         choices = ", ".join(cell.id for cell in (fitting or cells)[:8])
         problem = f"{wheel.name} {'could be for any' if fitting else 'fits none'} of {choices}."
         raise ConfigError(problem, "Name its cell with --cell.")
@@ -202,6 +231,10 @@ def _execute(
                 start_record(folder, plan, cell, step="lock", **verdict_on(error, machine))
             folder.summarize(plan)
             raise
+        planned = as_locked(planned, lock)
+        plan, runnable = planned.plan, [cell for cell in runnable if cell.id not in lock.left_out]
+        if not runnable:
+            raise NothingToRunError("No selected cell is left that can run here.", "Select others with --cell.")
         known = {cell.id: folder.read_record(cell.id) for cell in runnable}
         tasks = [task for cell in runnable if (task := first_task(cell, known[cell.id]))]
         run = Run(folder, plan, lock, planned.checkout, machine, runtime, options or Options(reuse=request.reuse))
@@ -213,7 +246,7 @@ def _execute(
         records[cell.id] = record
     if options is None:
         keep_if_green(planned, folder.summarize(plan))
-    return Outcome(planned, [records[cell_id] for cell_id in cells])
+    return Outcome(planned, [records[cell_id] for cell_id in cells if cell_id in planned.selected])
 
 
 def _executor(planned: Planned, runtime: Runtime) -> Executor:

@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from wheelgrid.base.errors import CellError, InfrastructureError, WheelgridError
-from wheelgrid.environment.images.recipe import DEBIAN_SUITE, DEFAULT_BASE, DEFAULT_PREFIX, own_base_tag, reference_to
+from wheelgrid.environment.images.recipe import (
+    DEBIAN_SUITE,
+    DEFAULT_BASE,
+    DEFAULT_PREFIX,
+    own_base_tag,
+    places_of,
+    reference_to,
+)
 from wheelgrid.environment.images.toolchains import install_toolchain
 from wheelgrid.environment.runtime.engine import PLATFORMS, engine_errors, find_image, pull
 from wheelgrid.machine.host import Machine
@@ -38,8 +45,8 @@ def _build(client: Any, machine: Machine, recipe: Recipe, tag: str) -> None:
         (context / "Dockerfile").write_text(recipe.dockerfile)
         (context / "debian.txt").write_text("\n".join(recipe.debian_packages) + "\n")
         for name, pins in recipe.toolchains.items():
-            folder, parent = ("cuda", "/usr/local") if name == "cuda" else (f"python/{name}-{name}", "/opt")
-            install_toolchain(machine, pins, recipe.arch, context / folder, Path(parent, folder))
+            folder, final_path = places_of(name)
+            install_toolchain(machine, pins, recipe.arch, context / folder, Path(final_path))
         with (scratch / "context.tar").open("w+b") as file:
             with tarfile.open(fileobj=file, mode="w") as archive:
                 archive.add(context, ".", filter=_for_any_user)

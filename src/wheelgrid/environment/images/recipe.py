@@ -5,12 +5,19 @@ from pathlib import Path
 
 from wheelgrid.base.errors import ConfigError
 from wheelgrid.base.files import sha256_of_value
+from wheelgrid.environment.images.manylinux import COMPILERS
+from wheelgrid.model.axes import python_abi
+from wheelgrid.model.config.settings import CellSettings
 from wheelgrid.model.records import Recipe, ToolPin
 
 DEFAULT_BASE = "debian:bookworm-slim"
 DEBIAN_SUITE = "bookworm"
 DEFAULT_GLIBC = "2.36"
 DEFAULT_PREFIX = "default:"
+# Every default image has these. Another is added only for the cells that need it.
+COMMON_PYTHONS = ("cp310", "cp311", "cp312", "cp313")
+# The toolchain of a compiler for an older glibc.
+MANYLINUX, MANYLINUX_GLIBC = "manylinux", "2.28"
 _EXTENSION = """\
 ARG BASE
 FROM ${BASE}
@@ -50,9 +57,35 @@ def _pinned(arch: str, glob: str) -> list[str]:
     return sorted(path.stem for path in (images_folder() / "pins" / arch).glob(f"{glob}.txt"))
 
 
-def default_recipe(arch: str, cuda: str, system_packages: tuple[str, ...] = (), cuda_libraries: bool = False) -> Recipe:
-    """The recipe of the default image for a CPU and a CUDA version."""
-    toolchains = {tag: read_pins(arch, tag) for tag in _pinned(arch, "cp3*")}
+def more_toolchains(settings: CellSettings) -> tuple[str, ...]:
+    """The pinned toolchains that a cell's default image has, besides those that all have."""
+    build, python = settings.build, python_abi(settings.python)
+    # Debian's libraries need Debian's glibc, and the other compiler does not see them.
+    old_glibc = build.manylinux < DEFAULT_GLIBC.replace(".", "_") if build.manylinux else not build.system_packages
+    wanted = [MANYLINUX] * (build.repair and old_glibc) + [python] * (python not in COMMON_PYTHONS)
+    return tuple(name for name in wanted if read_pins(settings.arch, name))
+
+
+def default_image_lacks(settings: CellSettings) -> str | None:
+    """What a cell needs and no default image has, with what there is instead; None if nothing."""
+    arch = settings.arch
+    if settings.cuda != "cpu" and not read_pins(arch, settings.cuda):
+        return f"{settings.cuda} on {arch}, only {', '.join(_pinned(arch, 'cu???'))}"
+    if not settings.build.python and not read_pins(arch, python_abi(settings.python)):
+        pythons = ", ".join(f"3.{name.removeprefix('cp3')}" for name in _pinned(arch, "cp3*"))
+        return f"Python {settings.python} on {arch}, only {pythons}"
+    return None
+
+
+def default_recipe(
+    arch: str,
+    cuda: str,
+    system_packages: tuple[str, ...] = (),
+    cuda_libraries: bool = False,
+    more: tuple[str, ...] = (),
+) -> Recipe:
+    """The recipe of the default image for a CPU and a CUDA version, with `more` toolchains in layers on top."""
+    toolchains = {name: read_pins(arch, name) for name in (*COMMON_PYTHONS, *more)}
     if cuda != "cpu":
         if not read_pins(arch, cuda):
             raise ConfigError(
@@ -63,10 +96,36 @@ def default_recipe(arch: str, cuda: str, system_packages: tuple[str, ...] = (), 
     return Recipe(
         arch=arch,
         base=DEFAULT_BASE,
-        dockerfile=(images_folder() / "Dockerfile").read_text(),
+        dockerfile=(images_folder() / "Dockerfile").read_text() + "".join(map(_layer_of, more)),
         debian_packages=(*_lines(images_folder() / "pins" / arch / "debian.txt"), *system_packages),
         toolchains=toolchains,
     )
+
+
+def has_manylinux(recipe: Recipe | None) -> bool:
+    """Whether the image's compiler is the one for an older glibc."""
+    return recipe is not None and MANYLINUX in recipe.toolchains
+
+
+def places_of(toolchain: str) -> tuple[str, str]:
+    """A toolchain's folder in the build context, and in the image."""
+    if toolchain == "cuda":
+        return "cuda", "/usr/local/cuda"
+    folder = toolchain if toolchain == MANYLINUX else f"python/{toolchain.removesuffix('t')}-{toolchain}"
+    return (folder if toolchain in COMMON_PYTHONS else f"more/{folder}"), f"/opt/{folder}"
+
+
+def _layer_of(toolchain: str) -> str:
+    source, target = places_of(toolchain)
+    return f"COPY {source} {target}\n" + (f"ENV PATH={target}/{COMPILERS}:$PATH\n" if toolchain == MANYLINUX else "")
+
+
+def without_further_python(recipe: Recipe) -> Recipe:
+    """The recipe of the image that has the same compilers and libraries, and only the Pythons that all have."""
+    for name in [name for name in recipe.toolchains if name.startswith("cp") and name not in COMMON_PYTHONS]:
+        toolchains = {other: pins for other, pins in recipe.toolchains.items() if other != name}
+        recipe = recipe.changed(dockerfile=recipe.dockerfile.replace(_layer_of(name), ""), toolchains=toolchains)
+    return recipe
 
 
 def extension_recipe(arch: str, image: str, packages: tuple[str, ...]) -> Recipe:

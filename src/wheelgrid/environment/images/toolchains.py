@@ -1,4 +1,4 @@
-"""Installing a pinned toolchain (a Python, a CUDA toolkit, ccache) into a folder. None of it is run."""
+"""Installing a pinned toolchain (a Python, a CUDA toolkit, a compiler, ccache) into a folder. None of it is run."""
 
 import asyncio
 import shutil
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from wheelgrid.base.errors import InfrastructureError
 from wheelgrid.base.files import sha256_of_value
+from wheelgrid.environment.images.manylinux import OLD_RUNTIME, OLD_RUNTIME_FOLDER, arrange_compiler
 from wheelgrid.machine.cache.downloads import GoneError, fetch
 from wheelgrid.machine.host import Machine
 from wheelgrid.machine.progress import Notice
@@ -31,6 +32,15 @@ def cached_toolchain(machine: Machine, name: str, pins: Sequence[ToolPin], arch:
 
 def install_toolchain(machine: Machine, pins: Sequence[ToolPin], arch: str, folder: Path, final_path: Path) -> None:
     """Downloads and unpacks the pins into `folder`. `final_path` is where the folder will be when it is used."""
+    if old := [pin for pin in pins if pin.name in OLD_RUNTIME and any(p.name.startswith("gxx_impl") for p in pins)]:
+        _install(machine, [pin for pin in pins if pin not in old], arch, folder, final_path)
+        _install(machine, old, arch, folder / OLD_RUNTIME_FOLDER, final_path / OLD_RUNTIME_FOLDER)
+        arrange_compiler(folder, arch)
+    else:
+        _install(machine, pins, arch, folder, final_path)
+
+
+def _install(machine: Machine, pins: Sequence[ToolPin], arch: str, folder: Path, final_path: Path) -> None:
     files = machine.in_parallel(lambda pin: _download(machine, pin), pins)
     if conda_files := [file for file in files if file.suffix != ".whl"]:
         with machine.cache.scratch() as unpacked:

@@ -17,19 +17,20 @@ from pathlib import Path
 
 from wheelgrid.base.errors import InfrastructureError
 from wheelgrid.base.files import sha256_of_file, sha256_of_value
-from wheelgrid.environment.images.recipe import read_pins
+from wheelgrid.environment.images.manylinux import COMPILERS
+from wheelgrid.environment.images.recipe import MANYLINUX, has_manylinux, read_pins
 from wheelgrid.environment.images.toolchains import cached_toolchain
 from wheelgrid.environment.runtime.job import Ended, Launch, RuntimeName, Site, launch_arguments, lifeline
 from wheelgrid.machine.host import Machine, host_arch
-from wheelgrid.model.axes import cuda_version, python_tag
+from wheelgrid.model.axes import cuda_version, python_abi
 
 _log = logging.getLogger(__name__)
 _INHERITED = ("PATH", "LD_LIBRARY_PATH")
 _PACKAGE_DATABASES = ("/var/lib/dpkg/status", "/var/lib/rpm", "/var/lib/pacman/local")
 _DESCRIBE_PYTHON = (
     "import os, sys, sysconfig, venv, ctypes;"
-    "assert os.path.exists(sysconfig.get_path('include') + '/Python.h') and not sys.abiflags;"
-    "print('%d.%d' % sys.version_info[:2], sys.implementation.name, os.path.realpath(sys.executable))"
+    "assert os.path.exists(sysconfig.get_path('include') + '/Python.h');"
+    "print('%d.%d' % sys.version_info[:2] + sys.abiflags, sys.implementation.name, os.path.realpath(sys.executable))"
 )
 
 
@@ -61,7 +62,7 @@ class HostRuntime:
         build = site.cell.settings.build
         chosen = [word for name in ("CC", "CXX") for word in build.env.get(name, "").split()]
         names = ["cc", "gcc", "g++", "c++", "as", "ld", *chosen, *([str(cuda / "bin/nvcc")] if cuda else [])]
-        search = f"{build.env.get('PATH', '')}:{self._env.get('PATH', os.defpath)}"
+        search = f"{build.env.get('PATH', '')}:{self._path(site)}"
         programs = [Path(path).resolve() for name in names if (path := shutil.which(name, path=search))]
         compilers = [(self._digest(path), self._output(str(path), "--version")) for path in programs]
         # A system upgrade can change headers and libraries that no program's bytes show.
@@ -80,7 +81,7 @@ class HostRuntime:
                 _copy(mount.source, target)
             elif not target.is_symlink():
                 target.symlink_to(mount.source)
-        env = dict(self._env)
+        env = {**self._env, "PATH": self._path(launch.site)}
         if cuda := self._cuda_home(launch.site):
             libraries = filter(None, (env.get("LD_LIBRARY_PATH"), f"{cuda}/lib64"))
             env |= {"CUDA_HOME": str(cuda), "LD_LIBRARY_PATH": ":".join(libraries)}
@@ -131,13 +132,19 @@ class HostRuntime:
             raise failures[0]
         return process.returncode
 
+    def _path(self, site: Site) -> str:
+        path = self._env.get("PATH", os.defpath)
+        return f"{self._pinned(site, MANYLINUX, 'compiler') / COMPILERS}:{path}" if has_manylinux(site.recipe) else path
+
     def _python(self, site: Site) -> Path:
         version = site.cell.python
-        for candidate in self._python_candidates(site):
+        # A distribution's Python has headers among the system's, where the manylinux compiler does not look.
+        pinned = has_manylinux(site.recipe) and not site.python and read_pins(site.cell.arch, python_abi(version))
+        for candidate in () if pinned else self._python_candidates(site):
             described = self._output(candidate, "-I", "-c", _DESCRIBE_PYTHON).strip().split(" ", 2)
             if described[:2] == [version, "cpython"]:
                 return Path(described[2])
-        return self._pinned(site, python_tag(version), f"Python {version} with its headers") / "bin" / "python"
+        return self._pinned(site, python_abi(version), f"Python {version} with its headers") / "bin" / "python"
 
     def _python_candidates(self, site: Site) -> Iterator[str]:
         name = f"python{site.cell.python}"
@@ -148,7 +155,7 @@ class HostRuntime:
         # pyenv's shims are slow, and refuse versions that are not active.
         yield from (f"{folder}/{name}" for folder in os.get_exec_path(self._env) if not folder.endswith("/shims"))
         pyenv = Path(self._machine.environ.get("PYENV_ROOT") or f"{self._machine.environ.get('HOME')}/.pyenv")
-        yield from map(str, sorted(pyenv.glob(f"versions/{site.cell.python}.*/bin/{name}"), reverse=True))
+        yield from map(str, sorted(pyenv.glob(f"versions/{site.cell.python.rstrip('t')}.*/bin/{name}"), reverse=True))
 
     def _cuda_home(self, site: Site) -> Path | None:
         cuda = site.cell.cuda
@@ -166,11 +173,7 @@ class HostRuntime:
 
     def _pinned(self, site: Site, toolchain: str, wanted: str) -> Path:
         name = site.cell.cuda if toolchain == "cuda" else toolchain
-        pins = (
-            site.recipe.toolchains.get(toolchain)
-            if site.recipe and site.recipe.toolchains
-            else read_pins(site.cell.arch, name)
-        )
+        pins = (site.recipe and site.recipe.toolchains.get(toolchain)) or read_pins(site.cell.arch, name)
         if not pins:
             raise InfrastructureError(f"This host has no {wanted}, and none is pinned.", "Install it, or use Docker.")
         return cached_toolchain(self._machine, name, pins, site.cell.arch)

@@ -10,7 +10,7 @@ from wheelgrid.base.errors import ConfigError
 from wheelgrid.base.files import sha256_of_value
 from wheelgrid.base.secrets import without_credentials
 from wheelgrid.model.config.publish import Publish, SharedCache
-from wheelgrid.model.config.selector import Arch, Cuda, Flavor, Lower, Python, Selector
+from wheelgrid.model.config.selector import Arch, Cuda, Flavor, FrameworkVersion, Lower, Python, Selector
 from wheelgrid.model.config.settings import Settings
 from wheelgrid.model.config.table import Listed, Strings, Table, read_toml
 from wheelgrid.model.event import EventKind
@@ -22,9 +22,12 @@ class Condition(Selector):
 
 class Axes(Table):
     cuda: Annotated[tuple[Cuda, ...], Listed] = Field(min_length=1, description="cu130 and the like, or cpu.")
-    python: Annotated[tuple[Python, ...], Listed] = Field(min_length=1, description="3.12 and the like.")
+    python: Annotated[tuple[Python, ...], Listed] = Field(min_length=1, description="3.12, 3.14t and the like.")
     arch: Annotated[tuple[Arch, ...], Listed] = Field(("x86_64",), description="x86_64 or aarch64.")
-    flavor: Annotated[tuple[Flavor, ...], Listed] = Field((), description="An optional fourth axis.")
+    flavor: Annotated[tuple[Flavor, ...], Listed] = Field((), description="An optional axis with names of your own.")
+    framework: Annotated[tuple[FrameworkVersion, ...], Listed] = Field(
+        (), description="An optional axis: 2.13 is the newest 2.13.*, and a whole version is itself."
+    )
     include: Annotated[tuple[Selector, ...], Listed] = Field((), description="Further cells.")
     exclude: Annotated[tuple[Selector, ...], Listed] = Field((), description="Cells to take away.")
 

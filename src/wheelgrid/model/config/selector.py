@@ -12,8 +12,10 @@ Cuda = Annotated[str, BeforeValidator(axes.read_cuda)]
 Python = Annotated[str, BeforeValidator(axes.read_python)]
 Arch = Annotated[str, BeforeValidator(axes.read_arch)]
 Flavor = Annotated[str, BeforeValidator(axes.read_flavor)]
+FrameworkVersion = Annotated[str, BeforeValidator(axes.read_framework)]
 
-AXES = ("cuda", "python", "arch", "flavor")
+AXES = ("cuda", "python", "arch", "flavor", "framework")
+OPTIONAL_AXES = ("flavor", "framework")
 
 
 class Selector(Table):
@@ -23,6 +25,7 @@ class Selector(Table):
     python: Annotated[tuple[Python, ...], Listed] = ()
     arch: Annotated[tuple[Arch, ...], Listed] = ()
     flavor: Annotated[tuple[Flavor, ...], Listed] = ()
+    framework: Annotated[tuple[FrameworkVersion, ...], Listed] = ()
 
     def matches(self, values: dict[str, str]) -> bool:
         """Whether a cell with these axis values is selected."""

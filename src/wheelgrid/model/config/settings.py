@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, StringConstraints
 
 from wheelgrid.model import axes
 from wheelgrid.model.config.budget import Budget
+from wheelgrid.model.config.selector import AXES
 from wheelgrid.model.config.table import Listed, Strings, Table, Variables
 
 DEFAULT_SUITE = "default"
@@ -14,6 +15,7 @@ GpuArchs = Annotated[tuple[str, ...], BeforeValidator(axes.read_gpu_archs)]
 SuiteName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
 GpuCount = Annotated[int, Field(ge=0, le=64)]
 Glibc = Annotated[str, StringConstraints(pattern=r"^2\.[0-9]{2}$")]
+Manylinux = Annotated[str, BeforeValidator(axes.read_manylinux)]
 
 
 class Package(Table):
@@ -33,6 +35,7 @@ class Framework(Table):
     url: str | None = Field(None, description="One wheel's URL, instead of an index.")
     version: str = Field("", description="A version specifier, such as >=3.5.0.dev0.")
     version_from: str | None = Field(None, description="A pyproject.toml or requirements file that gives it instead.")
+    skip_unpublished: bool = Field(False, description="Leave out a cell that the framework has no wheel for.")
 
 
 class Stage(Table):
@@ -56,6 +59,9 @@ class Build(Stage):
     cuda_libraries: bool = Field(False, description="Add cuBLAS, cuDNN and the like, not just headers.")
     host_fallback: bool = Field(False, description="A local run with no Docker engine may use the host.")
     min_cxx_standard: int | None = Field(None, ge=11, le=26, description="Raises an older -std=c++NN to this.")
+    repair: bool = Field(False, description="Make a manylinux wheel of the built one, with auditwheel.")
+    manylinux: Manylinux | None = Field(None, description="With repair: the policy to meet, such as 2_28.")
+    repair_exclude: Strings = Field((), description="With repair: globs on further libraries not to copy in.")
     timeout: int = Field(21_600, gt=0, description="Seconds that the build may take.")
 
 
@@ -150,3 +156,15 @@ class CellSettings(Settings):
     python: str
     arch: str
     flavor: str | None = None
+    # The value of the `framework` axis, whose name the table has.
+    framework_axis: str | None = None
+
+    @property
+    def axes(self) -> dict[str, str | None]:
+        """The cell's value on each axis, by the matrix's names."""
+        return {axis: getattr(self, stored_name(axis)) for axis in AXES}
+
+
+def stored_name(axis: str) -> str:
+    """Returns the field in which cells and their settings hold an axis's value."""
+    return "framework_axis" if axis == "framework" else axis

@@ -13,7 +13,6 @@ from wheelgrid.machine.cache.downloads import GoneError, ReplacedError
 from wheelgrid.machine.host import Machine
 from wheelgrid.machine.network import Network, local_path
 from wheelgrid.model.config.matrix import find_matrix_file, read_matrix
-from wheelgrid.model.config.selector import AXES
 from wheelgrid.model.event import Event
 from wheelgrid.model.records import Cell, CellRecord, Lock, Plan, Source
 from wheelgrid.model.runfolder import PATCH, RECORD, RunFolder
@@ -43,8 +42,7 @@ class Recorded:
         if record.event == "push":
             suites = {name: suite.changed(optional=False) for name, suite in settings.test.suites.items()}
             settings = settings.changed(test=settings.test.changed(suites=suites))
-        axes = {axis: getattr(settings, axis) for axis in AXES}
-        return Cell(id=record.id, settings=settings, suites_left_out=record.suites_left_out, **axes)
+        return Cell.of(record.id, settings, record.suites_left_out)
 
     @property
     def built_elsewhere(self) -> bool:

@@ -22,6 +22,10 @@ ANY_GLIBC = "2.99"
 _CUDA_LABEL = re.compile(r"(cu[0-9]{3}|cpu)(\..+)?")
 
 
+class UnpublishedError(CellError):
+    """The framework has no wheel for a cell."""
+
+
 def source_of(framework: Framework) -> str:
     """Where the matrix says that the framework comes from; '' for the default index."""
     return framework.url or framework.index or ""
@@ -53,17 +57,17 @@ def require_offers(links: Sequence[Link], cell: Cell, index: str) -> dict[Versio
     """The wheels that fit the cell and its specifier, by version. Raises where there is none."""
     framework = cell.settings.framework
     if not links:
-        raise CellError(
+        raise UnpublishedError(
             f"{index} has no wheel of {framework.package}.",
             "Check framework.index; no other index is ever asked for it.",
         )
     specifier = read_specifier(framework.version)
     if offers := wheels_for(links, cell, specifier):
         return offers
-    raise CellError(
+    raise UnpublishedError(
         f"{index} has no wheel of {framework.package}{specifier} for {cell.id}; "
         f"its highest version is {max(link.version for link in links)}.",
-        "Exclude that cell, or give it another framework.version in an [[override]].",
+        "Exclude that cell, give it another framework.version in an [[override]], or set framework.skip-unpublished.",
     )
 
 
@@ -86,6 +90,7 @@ def wheels_for(links: Iterable[Link], cell: Cell, specifier: SpecifierSet) -> di
 
 
 def _supports(link: Link, python: str) -> bool:
+    version = python.removesuffix("t")
     with suppress(InvalidSpecifier):
-        return any(SpecifierSet(link.requires_python or "").contains(f"{python}.{patch}") for patch in (0, 99))
+        return any(SpecifierSet(link.requires_python or "").contains(f"{version}.{patch}") for patch in (0, 99))
     return True

@@ -13,7 +13,14 @@ from packaging.version import Version
 
 from wheelgrid.base.errors import CellError, ConfigError, InfrastructureError, WheelgridError
 from wheelgrid.base.files import sha256_of_value
-from wheelgrid.environment.images.recipe import DEFAULT_GLIBC, default_recipe, extension_recipe, reference_to
+from wheelgrid.environment.images.recipe import (
+    DEFAULT_GLIBC,
+    MANYLINUX,
+    default_recipe,
+    extension_recipe,
+    more_toolchains,
+    reference_to,
+)
 from wheelgrid.environment.runtime.job import Runtime
 from wheelgrid.machine.cache.downloads import GoneError
 from wheelgrid.machine.host import Machine
@@ -28,7 +35,14 @@ from wheelgrid.packages.index import filename_in, list_wheels
 from wheelgrid.packages.project import build_requirements, read_project, suite_requirements
 from wheelgrid.packages.resolve import Needs, resolve
 from wheelgrid.steps.lock.choose import choose_newest
-from wheelgrid.steps.lock.offers import index_of, is_from_same_source, require_offers, source_of, without_cuda_label
+from wheelgrid.steps.lock.offers import (
+    UnpublishedError,
+    index_of,
+    is_from_same_source,
+    require_offers,
+    source_of,
+    without_cuda_label,
+)
 
 Result = TypeVar("Result")
 # That of manylinux_2_28, for an image that is not at hand. Each cell checks that it really has this much.
@@ -57,7 +71,9 @@ def complete_lock(
             cell = cell.changed(settings=cell.settings.changed(framework=framework))
         cells.append(cell)
     more = make_lock(plan.changed(cells=tuple(cells)), missing, checkout, machine, runtime)
-    return lock.changed(cells=lock.cells | more.cells, recipes=lock.recipes | more.recipes)
+    return lock.changed(
+        cells=lock.cells | more.cells, recipes=lock.recipes | more.recipes, left_out=lock.left_out | more.left_out
+    )
 
 
 class _Locker:
@@ -77,6 +93,7 @@ class _Locker:
             self._groups[_group_of(cell)].append(cell)
         self._recipes: dict[str, Recipe] = dict(earlier.recipes) if earlier else {}
         self._notes: set[str] = set(earlier.notes) if earlier else set()
+        self._left_out: dict[str, str] = dict(earlier.left_out) if earlier else {}
         self._answers: dict[Hashable, Future[Any]] = {}
         self._guard = threading.Lock()
 
@@ -85,7 +102,8 @@ class _Locker:
         cells = {cell.id: lock for cell, lock in zip(self._plan.cells, locks, strict=True) if lock}
         if self._earlier:
             cells = cells | {k: v for k, v in self._earlier.cells.items() if k not in cells or k not in self._needed}
-        return Lock(cells=cells, recipes=dict(sorted(self._recipes.items())), notes=tuple(sorted(self._notes)))
+        recipes, left_out = dict(sorted(self._recipes.items())), dict(sorted(self._left_out.items()))
+        return Lock(cells=cells, recipes=recipes, left_out=left_out, notes=tuple(sorted(self._notes)))
 
     def _once(self, key: Hashable, work: Callable[[], Result]) -> Result:
         """Many cells ask the same question; the first to ask works it out for all."""
@@ -101,11 +119,19 @@ class _Locker:
 
     def _lock_or_explain(self, cell: Cell) -> CellLock | None:
         needed = cell.id in self._needed
+        skips = cell.settings.framework.skip_unpublished
+        if not skips:
+            self._left_out.pop(cell.id, None)
         try:
+            if cell.id in self._left_out:
+                return None
             if self._earlier and not needed and cell.id in self._earlier.cells:
                 return self._earlier.cells[cell.id]
             return self._lock_cell(cell)
         except (CellError, ConfigError, InfrastructureError) as error:
+            if skips and isinstance(error, UnpublishedError):
+                self._left_out[cell.id] = self._machine.redact(error.problem)
+                return None
             # What is locked stays, so a passing fault must not be written down.
             if needed and not isinstance(error, CellError):
                 raise
@@ -153,7 +179,7 @@ class _Locker:
         except GoneError as error:
             if pin.version:
                 raise
-            raise CellError(f"There is no wheel at {pin.url}.", "Correct framework.url.") from error
+            raise UnpublishedError(f"There is no wheel at {pin.url}.", "Correct framework.url.") from error
 
     def _earlier_lock_of(self, cell: Cell) -> CellLock | None:
         if not self._earlier:
@@ -171,6 +197,8 @@ class _Locker:
             return None
         if not framework.url:
             group = _group_of(cell)
+            if framework.skip_unpublished:
+                self._offers(cell)
             return self._once(group, partial(self._choose_version, self._groups[group]))[cell.id]
         url = as_url(framework.url, self._checkout)
         try:
@@ -178,15 +206,24 @@ class _Locker:
         except ValueError:
             raise ConfigError(f"framework.url: {url} does not end in a wheel's name.", "Correct it.") from None
 
+    def _offers(self, cell: Cell) -> dict[Version, Pin]:
+        framework, network = cell.settings.framework, self._machine.network
+        name, index = framework.package or "", index_of(cell, self._checkout, network)
+        links = self._once((index, name), partial(list_wheels, network, index, name))
+        key = (index, name, read_specifier(framework.version), cell.python, cell.arch, cell.cuda)
+        return self._once(key, partial(require_offers, links, cell, index))
+
     def _choose_version(self, cells: list[Cell]) -> dict[str, Pin]:
         framework, network = cells[0].settings.framework, self._machine.network
         name, specifier = framework.package or "", read_specifier(framework.version)
         offers = {}
         for cell in cells:
-            index = index_of(cell, self._checkout, network)
-            links = self._once((index, name), partial(list_wheels, network, index, name))
-            key = (index, name, specifier, cell.python, cell.arch, cell.cuda)
-            offers[cell.id] = self._once(key, partial(require_offers, links, cell, index))
+            try:
+                offers[cell.id] = self._offers(cell)
+            except UnpublishedError as error:
+                if not cell.settings.framework.skip_unpublished:
+                    # It stops the whole group, so it must not pass for a reason to leave the others out.
+                    raise CellError(error.problem, error.next_step) from None
         releases_first = not framework.index and not specifier.prereleases
         choice = choose_newest(offers, f"{name}{specifier}", network, releases_first=releases_first)
         self._notes.update(filter(None, [choice.note]))
@@ -206,6 +243,8 @@ class _Locker:
         named = self._plan.image_pins.get(named or "", named)
         indexes = cell.settings.package.indexes
         asked = sha256_of_value([sorted(requirements), named, build.system_packages, build.cuda_libraries, indexes])
+        if not named and MANYLINUX in more_toolchains(cell.settings):
+            asked = sha256_of_value([asked, MANYLINUX])
         if before and before.asked_sha256 == asked:
             return before
         if before:
@@ -224,7 +263,7 @@ class _Locker:
                 self._recipes[image := reference_to(recipe)] = recipe
             return image, glibc or ASSUMED_GLIBC
         build = cell.settings.build
-        key = (cell.arch, cell.cuda, build.system_packages, build.cuda_libraries)
+        key = (cell.arch, cell.cuda, build.system_packages, build.cuda_libraries, more_toolchains(cell.settings))
         try:
             recipe = self._once(key, partial(default_recipe, *key))
         except WheelgridError:

@@ -7,9 +7,10 @@ from itertools import product
 from typing import Any
 
 from wheelgrid.base.errors import ConfigError, suggest
+from wheelgrid.model.axes import cell_id
 from wheelgrid.model.config.matrix import Axes, Matrix
-from wheelgrid.model.config.selector import AXES, Selector
-from wheelgrid.model.config.settings import DEFAULT_SUITE, CellSettings, Settings
+from wheelgrid.model.config.selector import AXES, OPTIONAL_AXES, Selector
+from wheelgrid.model.config.settings import DEFAULT_SUITE, CellSettings, Settings, stored_name
 from wheelgrid.model.templates import fill
 
 MAX_CELLS = 10_000
@@ -23,29 +24,25 @@ def expand_axes(matrix: Matrix, origin: str) -> dict[str, dict[str, str]]:
         raise ConfigError(f"{origin}: matrix has {count:,} cells; the limit is {MAX_CELLS:,}.", "Split it.")
     cells: dict[str, dict[str, str]] = {}
     for number, block in enumerate(blocks):
-        if "flavor" in block and not axes.flavor:
-            raise ConfigError(f"{origin}: matrix.include[{number}] has a flavor.", "Add matrix.flavor too.")
+        for axis in (axis for axis in OPTIONAL_AXES if axis in block and not getattr(axes, axis)):
+            raise ConfigError(f"{origin}: matrix.include[{number}] has a {axis}.", f"Add matrix.{axis} too.")
         for combination in product(*block.values()):
             values = dict(zip(block, combination, strict=True))
             if number or not any(entry.matches(values) for entry in axes.exclude):
-                cells[_cell_id(values)] = values
+                cells[cell_id(values)] = values
     if not cells:
         raise ConfigError(f"{origin}: the matrix has no cell.", "Check matrix.arch and matrix.exclude.")
-    _check_flavors(matrix, {flavor for block in blocks for flavor in block.get("flavor", ())}, origin)
+    for axis in OPTIONAL_AXES:
+        _check_selectors(matrix, axis, {value for block in blocks for value in block.get(axis, ())}, origin)
     return cells
 
 
 def _values_by_axis(axes: Axes, entry: Selector) -> dict[str, tuple[str, ...]]:
     values = {axis: tuple(dict.fromkeys(getattr(entry, axis) or getattr(axes, axis))) for axis in AXES}
-    return {axis: listed for axis, listed in values.items() if listed or axis != "flavor"}
+    return {axis: listed for axis, listed in values.items() if listed or axis not in OPTIONAL_AXES}
 
 
-def _cell_id(values: Mapping[str, str]) -> str:
-    parts = (values["cuda"], "py" + values["python"].replace(".", ""), values["arch"], values.get("flavor"))
-    return "-".join(filter(None, parts))
-
-
-def _check_flavors(matrix: Matrix, flavors: set[str], origin: str) -> None:
+def _check_selectors(matrix: Matrix, axis: str, values: set[str], origin: str) -> None:
     selectors: dict[str, Sequence[Selector]] = {
         "matrix.exclude": matrix.matrix.exclude,
         "override": [override.when for override in matrix.override],
@@ -53,9 +50,9 @@ def _check_flavors(matrix: Matrix, flavors: set[str], origin: str) -> None:
     }
     for key, entries in selectors.items():
         for number, selector in enumerate(entries, 1):
-            for flavor in sorted(set(selector.flavor) - flavors):
-                advice = suggest(flavor, flavors) or "The matrix has no flavor axis."
-                raise ConfigError(f"{origin}: {key}[{number}]: no cell has the flavor '{flavor}'.", advice)
+            for value in sorted(set(getattr(selector, axis)) - values):
+                advice = suggest(value, values) or f"The matrix has no {axis} axis."
+                raise ConfigError(f"{origin}: {key}[{number}]: no cell has the {axis} '{value}'.", advice)
 
 
 def select(ids: Iterable[str], globs: Iterable[str], where: str) -> tuple[str, ...]:
@@ -83,7 +80,7 @@ def resolve_settings(matrix: Matrix, values: Mapping[str, str], event: str, orig
     suites = {name: _fold_extras(_merge(test, suite)) for name, suite in named.items()}
     enabled = {name: suite for name, suite in suites.items() if suite.get("enabled", True)}
     merged["test"] = {**_fold_extras(test), "suites": enabled}
-    own_axes = {axis: values[axis] for axis in AXES if axis in values}
+    own_axes = {stored_name(axis): values[axis] for axis in AXES if axis in values}
     return CellSettings.read({**fill(merged, values, origin), **own_axes}, origin)
 
 

@@ -33,6 +33,8 @@ class SettingsCheck:
         self._stage("build", settings.build)
         if settings.build.image and settings.build.cuda_libraries:
             raise self._error("build.image", "cuda-libraries adds to the default image only", "Drop one.")
+        if not settings.build.repair and (settings.build.manylinux or settings.build.repair_exclude):
+            raise self._error("build", "manylinux and repair-exclude apply only to a repair", "Set repair = true.")
         for name in settings.build.system_packages:
             if not re.fullmatch(r"[a-z0-9][A-Za-z0-9_+.-]+(=[A-Za-z0-9.+:~-]+)?", name):
                 raise self._error(
@@ -65,7 +67,8 @@ class SettingsCheck:
         if framework.version and framework.version_from:
             raise self._error("framework", "it has both a version and a version-from", "Keep one.")
         self._paths("framework.version-from", filter(None, [framework.version_from]))
-        if not framework.package and (framework.index or framework.url or framework.version or framework.version_from):
+        given = (framework.index, framework.url, framework.version, framework.version_from, settings.framework_axis)
+        if not framework.package and any(given):
             raise self._error("framework.package", "it is missing", "Name it, such as paddlepaddle-gpu.")
         if framework.package and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", framework.package):
             raise self._error(

@@ -5,11 +5,11 @@ from functools import cache, partial
 from pathlib import Path
 
 from wheelgrid.base.errors import ConfigError
+from wheelgrid.model.axes import framework_specifier
 from wheelgrid.model.config.matrix import Matrix
-from wheelgrid.model.config.selector import AXES
 from wheelgrid.model.config.settings import Framework
 from wheelgrid.model.event import Event
-from wheelgrid.model.frameworks import framework_named
+from wheelgrid.model.frameworks import framework_named, read_specifier
 from wheelgrid.model.records import Cell, Plan
 from wheelgrid.model.templates import cell_values
 from wheelgrid.source.changes import Changes
@@ -17,6 +17,7 @@ from wheelgrid.source.state import Snapshot
 from wheelgrid.steps.plan.cells import expand_axes, resolve_settings, select
 from wheelgrid.steps.plan.checks import SettingsCheck
 from wheelgrid.steps.plan.gating import suites_left_out
+from wheelgrid.steps.plan.images import image_notes
 from wheelgrid.steps.plan.publications import check_bucket_url, plan_publication
 
 
@@ -47,10 +48,9 @@ def make_plan(
     for cell_id in ids:
         settings = resolve_settings(matrix, values[cell_id], event.kind, origin)
         check(settings)
-        settings = settings.changed(framework=with_version(settings.framework))
-        axes = {axis: getattr(settings, axis) for axis in AXES}
+        settings = settings.changed(framework=with_version(settings.framework, settings.framework_axis))
         left_out = suites_left_out(settings, changes, filter(None, (origin, lock_file)))
-        cells.append(Cell(id=cell_id, settings=settings, suites_left_out=left_out, **axes))
+        cells.append(Cell.of(cell_id, settings, left_out))
     gated = any(suite.when_changed for cell in cells for suite in cell.settings.test.suites.values())
     pushed = {cell_id: values[cell_id] for cell_id in by_event["push"]}
     return Plan(
@@ -64,7 +64,7 @@ def make_plan(
         cells=tuple(cells),
         selected=select_cells(ids, globs, event.kind),
         left_out=dict.fromkeys(sorted(values.keys() - set(ids)), f"not in event.{event.kind}.cells"),
-        notes=(f"Every suite runs: {changes.doubt}.",) if gated and changes.doubt else (),
+        notes=(*([f"Every suite runs: {changes.doubt}."] if gated and changes.doubt else []), *image_notes(cells)),
         publications=tuple(
             plan_publication(entry, pushed, f"{origin}: publish[{number}]")
             for number, entry in enumerate(matrix.publish, 1)
@@ -81,10 +81,13 @@ def select_cells(ids: Sequence[str], globs: Sequence[str], event: str) -> tuple[
     return select(ids, globs or ["*"], f"--cell, among the cells of a {event} run")
 
 
-def _with_version(checkout: Path, framework: Framework) -> Framework:
-    if not framework.version_from:
-        return framework
-    from wheelgrid.packages.project import specifier_in
+def _with_version(checkout: Path, framework: Framework, axis: str | None) -> Framework:
+    """The table with all that restricts the version in `version`."""
+    if framework.version_from:
+        from wheelgrid.packages.project import specifier_in
 
-    names = framework_named(framework.package).distributions
-    return framework.changed(version=specifier_in(checkout / framework.version_from, names))
+        names = framework_named(framework.package).distributions
+        framework = framework.changed(version=specifier_in(checkout / framework.version_from, names))
+    if axis:
+        framework = framework.changed(version=str(read_specifier(framework.version) & framework_specifier(axis)))
+    return framework
