@@ -221,7 +221,7 @@ def test_imports_are_installed_only_where_their_distribution_is_known(empty):
 
 def test_paddle_is_the_cpu_build_with_a_waiver_only_where_there_is_no_gpu(empty):
     init(empty.write(PADDLE | CPU_TEST | GPU_TEST))
-    assert settings(empty).audit.waivers == ("toolkit-library:*",)
+    assert [(w.code, w.member) for w in settings(empty).audit.waive] == [("toolkit-library", "*")]
     assert "-O2" in settings(empty).build.env["NVCC_PREPEND_FLAGS"]
     (empty.root / "wheelgrid.toml").unlink()
     init(empty, gpus=[L4])

@@ -1,7 +1,7 @@
 """Finding a cell's last published wheel, with no credentials and no right to list the bucket."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from wheelgrid.base.errors import CellError
@@ -17,6 +17,8 @@ from wheelgrid.storage.reader import DigestError, Reader, open_reader
 from wheelgrid.storage.urls import parse_folder
 
 _WHEEL_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+!-]*\.whl")
+# Each costs a request.
+_MOST_RECORDS = 50
 
 
 def fetch_last_published(
@@ -27,8 +29,9 @@ def fetch_last_published(
     *,
     backoff: Backoff | None = None,
     emit: Emit = lambda _: None,
+    commits: Collection[str] = (),
 ) -> Path:
-    """Downloads the cell's newest wheel and its sidecars into a folder, and returns the wheel's path."""
+    """Downloads the cell's newest wheel, or the newest of these commits, with its sidecars. Returns its path."""
     text = publication.latest.get(cell.id) or publication.to.get(cell.id)
     if text is None:
         raise CellError(f"The [[publish]] entry does not select {cell.id}.", "Check the entry's `when`.")
@@ -46,6 +49,12 @@ def fetch_last_published(
         for link in _read_page(reader, folder).values()
         if cell.id in link.cells and link.sha256 and link.yanked is None and _WHEEL_NAME.fullmatch(link.name)
     ]
+    if commits:
+        for wheel in sorted(wheels, key=lambda wheel: -wheel.order)[:_MOST_RECORDS]:
+            record = reader.read_document(CellRecord, wheel.href + sidecars.RECORD)
+            if record and record.commit in commits and record.settings.package.path == cell.settings.package.path:
+                return _download(reader, wheel, into)
+        wheels = []
     newest = {project_of(wheel.name): wheel for wheel in sorted(wheels, key=lambda wheel: wheel.order)}
     candidates = list(newest.values())
     if not candidates:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from wheelgrid.base.errors import ConfigError, InfrastructureError
+from wheelgrid.base.files import sha256_of_value
 from wheelgrid.machine.backoff import Backoff
 from wheelgrid.machine.progress import Emit
 from wheelgrid.model.config.publish import SharedCache
@@ -18,6 +19,8 @@ OBJECTS = "objects.tar"
 # The layout: an entry names a file by its digest.
 WHEEL_ENTRY, WHEEL_FILE = "wheels/{}.json", "wheels/{}.whl"
 OBJECTS_ENTRY, OBJECTS_FILE = "objects/{}.json", "objects/{}.{}.tar"
+# Which wheel a commit got, by `commit_key`.
+COMMIT_ENTRY = "commits/{}.json"
 _log = logging.getLogger(__name__)
 
 
@@ -28,6 +31,11 @@ class WheelEntry(Document):
 class ObjectsEntry(Document):
     sha256: Sha256
     commit_time: int
+
+
+def commit_key(commit: str, cell_id: str, package_path: str) -> str:
+    """Returns the name under which caches note the wheel of a commit's cell."""
+    return sha256_of_value([commit, cell_id, package_path])
 
 
 class CacheReader:
@@ -45,6 +53,13 @@ class CacheReader:
                 wheel = entry.wheel
                 if self._reader.save(self._root + WHEEL_FILE.format(wheel.sha256), wheel.sha256, into / wheel.name):
                     return wheel
+        return None
+
+    def fetch_wheel_of_commit(self, name: str, into: Path) -> BuiltWheel | None:
+        """Downloads the wheel that a push noted under this `commit_key`."""
+        with _faults_as_misses():
+            entry = self._reader.read_document(WheelEntry, self._root + COMMIT_ENTRY.format(name))
+            return self.fetch_wheel(entry.wheel.key, into) if entry and entry.wheel.key else None
         return None
 
     def fetch_objects(self, cell_id: str, to_file: Path) -> bool:

@@ -4,15 +4,17 @@ from pathlib import Path
 
 from wheelgrid.base.errors import InfrastructureError
 from wheelgrid.base.files import sha256_of_file
-from wheelgrid.model.records import BuiltWheel
+from wheelgrid.model.records import BuiltWheel, CellRecord
 from wheelgrid.steps.publish.store import Store
 from wheelgrid.storage.shared_cache import (
+    COMMIT_ENTRY,
     OBJECTS_ENTRY,
     OBJECTS_FILE,
     WHEEL_ENTRY,
     WHEEL_FILE,
     ObjectsEntry,
     WheelEntry,
+    commit_key,
 )
 
 
@@ -27,6 +29,13 @@ def store_wheel(store: Store, root: str, wheel: BuiltWheel, path: Path) -> None:
     _store_by_content(store, root + WHEEL_FILE.format(wheel.sha256), path, wheel.sha256)
     write = store.write if standing else store.create
     write(key, WheelEntry(wheel=wheel).to_json().encode())
+
+
+def note_commit(store: Store, root: str, record: CellRecord) -> None:
+    """Notes which wheel the commit got, so that a pull request finds its base's."""
+    key = root + COMMIT_ENTRY.format(commit_key(record.commit, record.id, record.settings.package.path))
+    if record.wheel and store.size(key) is None:
+        store.create(key, WheelEntry(wheel=record.wheel).to_json().encode())
 
 
 def store_objects(store: Store, root: str, cell_id: str, path: Path, commit_time: int) -> None:
