@@ -11,6 +11,9 @@ from wheelgrid.base.errors import ConfigError, PublishRefusedError
 
 EventKind = Literal["pr", "push", "schedule", "local"]
 
+EVENT_NAMES = {"pr": "a pull request", "push": "a push", "schedule": "a scheduled run", "local": "a local run"}
+# Workflows that publish with other tools often start on these.
+_GITHUB_LOOK_ALIKES = ("release", "create", "workflow_dispatch")
 _GITHUB_KINDS: dict[str, EventKind] = {
     "pull_request": "pr",
     "pull_request_target": "pr",
@@ -39,6 +42,17 @@ class Event:
     commit: str | None = None
     base: str | None = None
     title: str = ""
+    # For an event that people expect to publish: the trigger that would.
+    trigger_advice: str = ""
+
+    @property
+    def why_not_a_push(self) -> str | None:
+        """Why this event uploads nothing, whatever the matrix says; None for a push."""
+        if self.kind == "push":
+            return None
+        if self.trigger_advice and self.kind == "local":
+            return f"Only a push uploads, and this is {self.ci_name}. {self.trigger_advice}"
+        return f"Only a push uploads, and this is {EVENT_NAMES[self.kind]}."
 
     @property
     def ref_name(self) -> str | None:
@@ -61,7 +75,8 @@ def detect_event(environ: Mapping[str, str], asked: EventKind | None = None, ref
     event = min(reported, key=lambda event: event.kind == "push")
     if asked == "push" and event.kind != "push":
         raise PublishRefusedError(
-            f"This run is {event.ci_name}, so it cannot be made a push.", "Publish from a job that a push starts."
+            f"This run is {event.ci_name}, so it cannot be made a push.",
+            event.trigger_advice or "Publish from a job that a push starts.",
         )
     kind = asked or event.kind
     if kind == "push" and ref not in (None, event.ref):
@@ -88,7 +103,13 @@ def _from_github(environ: Mapping[str, str]) -> Event | None:
         commit=under_review or environ.get("GITHUB_SHA") or None,
         base=_text_at(payload, "pull_request", "base", "sha") or _text_at(payload, "merge_group", "base_sha"),
         title=_text_at(payload, "pull_request", "title") or "",
+        trigger_advice=_advise_trigger(ref or "") if name in _GITHUB_LOOK_ALIKES else "",
     )
+
+
+def _advise_trigger(ref: str) -> str:
+    refs = f"branches: [{json.dumps(ref.split('/', 2)[2])}]" if ref.startswith("refs/heads/") else 'tags: ["v*"]'
+    return f"To publish, start the workflow with `on: {{ push: {{ {refs} }} }}`."
 
 
 def _from_gitlab(environ: Mapping[str, str]) -> Event | None:

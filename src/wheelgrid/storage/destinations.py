@@ -8,8 +8,24 @@ from packaging.utils import canonicalize_name
 
 from wheelgrid.base.errors import ConfigError
 from wheelgrid.model.config.publish import Publication
-from wheelgrid.model.records import Cell, CellRecord, Plan
+from wheelgrid.model.config.settings import CellSettings
+from wheelgrid.model.templates import FRAMEWORK_VERSION
 from wheelgrid.storage.urls import BucketUrl, parse_folder
+
+TELL_APART = (
+    'Put {cuda} and {flavor} in the URL, narrow the entry with `when`, or set local-version = "{cuda}" '
+    "under [package]. If the package versions itself by cell, hand it the cell in [build] env."
+)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A place, of any kind, where a cell's wheel must have its name to itself."""
+
+    cell_id: str
+    place: BucketUrl | str
+    # The name there has this version in place of its own.
+    version: str | None = None
 
 
 @dataclass(frozen=True)
@@ -24,6 +40,11 @@ class Destination:
     @property
     def roots(self) -> list[BucketUrl]:
         return [self.to, self.latest] if self.latest else [self.to]
+
+    @property
+    def slots(self) -> list[Slot]:
+        copies = [Slot(self.cell_id, self.latest, self.latest_version)] if self.latest and self.latest_version else []
+        return [*(Slot(self.cell_id, root) for root in self.roots), *copies]
 
     def folder_in(self, root: BucketUrl, wheel_name: str) -> BucketUrl:
         """Returns the folder that lists a wheel, under `to` or `latest`."""
@@ -42,9 +63,9 @@ def with_version(wheel_name: str, version: str) -> str:
 
 
 def find_destinations(publications: Sequence[Publication], environ: Mapping[str, str]) -> list[Destination]:
-    """Returns a destination for each cell of each entry, after checking that they fit together."""
+    """Returns a destination for each cell of each bucket's entry, after checking that they fit together."""
     destinations = []
-    for publication in publications:
+    for publication in (publication for publication in publications if publication.entry.kind == "bucket"):
         entry = publication.entry
         for cell_id, text in publication.to.items():
             to = parse_folder(text, entry.endpoint, environ, entry.credentials)
@@ -74,39 +95,33 @@ def _check_one_use_each(destinations: list[Destination]) -> None:
                 )
 
 
-def foreseen_collisions(plan: Plan, destinations: Sequence[Destination]) -> Iterator[str]:
-    """Yields a message for each two cells whose wheels are bound to get the same URL."""
-    cells = {cell.id: cell for cell in plan.cells}
+def foreseen_collisions(cells: Mapping[str, CellSettings], slots: Sequence[Slot]) -> Iterator[str]:
+    """Yields a message for each two of these cells whose wheels are bound to get the same URL."""
     first: dict[object, str] = {}
-    for destination in destinations:
-        if cell := cells.get(destination.cell_id):
-            for root in destination.roots:
-                other = first.setdefault((root, _what_names_the_wheel(cell)), cell.id)
-                if other != cell.id:
-                    yield f"{other} and {cell.id} would put wheels of one name into {root}."
+    for slot in (slot for slot in slots if slot.cell_id in cells and not slot.version):
+        other = first.setdefault((slot.place, _what_names_the_wheel(cells[slot.cell_id])), slot.cell_id)
+        if other != slot.cell_id:
+            yield f"{other} and {slot.cell_id} would put wheels of one name into {slot.place}."
 
 
-def _what_names_the_wheel(cell: Cell) -> object:
+def _what_names_the_wheel(cell: CellSettings) -> object:
     """The tags, and each setting through which a matrix can give a package another name or version."""
-    package, build = cell.settings.package, cell.settings.build
+    package, build, label = cell.package, cell.build, cell.package.local_version or ""
     return (
         (cell.python, cell.arch),
-        re.sub(r"[-_.]+", ".", package.local_version or "").lower(),
+        re.sub(r"[-_.]+", ".", label).lower(),
+        cell.framework if FRAMEWORK_VERSION in label else None,
         (package.path, package.setup_script, package.version_command),
         (build.command, build.before, frozenset(build.env.items()), frozenset(build.config_settings.items())),
     )
 
 
-def collisions(records: Mapping[str, CellRecord], destinations: Sequence[Destination]) -> Iterator[str]:
-    """Yields a message for each two cells whose wheels differ and would get the same URL."""
-    first: dict[tuple[BucketUrl, str], tuple[str, str]] = {}
-    for destination in destinations:
-        record = records.get(destination.cell_id)
-        if record and (wheel := record.wheel):
-            places = [(root, wheel.name) for root in destination.roots]
-            if destination.latest and destination.latest_version:
-                places.append((destination.latest, with_version(wheel.name, destination.latest_version)))
-            for root, name in places:
-                other, sha256 = first.setdefault((root, name), (record.id, wheel.sha256))
-                if sha256 != wheel.sha256:
-                    yield f"{other} and {record.id} made different wheels named {name} for {root}."
+def collisions(wheels: Mapping[str, tuple[str, str]], slots: Sequence[Slot]) -> Iterator[str]:
+    """Yields a message for each two cells whose wheels, given by name and digest, differ and would get one URL."""
+    first: dict[object, tuple[str, str]] = {}
+    for slot in (slot for slot in slots if slot.cell_id in wheels):
+        name, mine = wheels[slot.cell_id]
+        name = with_version(name, slot.version) if slot.version else name
+        other, sha256 = first.setdefault((slot.place, name), (slot.cell_id, mine))
+        if sha256 != mine:
+            yield f"{other} and {slot.cell_id} made different wheels named {name} for {slot.place}."

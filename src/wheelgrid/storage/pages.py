@@ -32,6 +32,13 @@ class Link(Value):
         return posixpath.normpath(f"/{folder}{unquote(self.href)}").lstrip("/")
 
 
+def requires_python_in(metadata: bytes) -> str | None:
+    """Returns what a link says of the Pythons that a wheel with this METADATA file serves."""
+    from packaging.metadata import parse_email
+
+    return " ".join(parse_email(metadata)[0].get("requires_python", "").split()) or None
+
+
 def page_keys(folder: str) -> list[str]:
     """Returns a page's keys. A web server answers FOLDER/ with index.html; a bare bucket needs that very key."""
     return [folder + PAGE, folder] if folder else [PAGE]

@@ -107,22 +107,7 @@ class Reader:
         return found is not None
 
     def _request(self, verb: str, key: str, action: Callable[[], T]) -> T:
-        purpose = f"{verb} {self.location}{key}"
-
-        def attempt() -> T:
-            _log.debug("Bucket: %s", purpose)
-            return watch(action, self.backoff.stop, lambda s: self.emit(Notice(f"Waiting to {purpose}: {duration(s)}")))
-
-        def announce(error: BaseException, seconds: float) -> None:
-            self.emit(Notice(f"Could not {purpose}: {error}. Retrying in {duration(seconds)}."))
-
-        try:
-            return self.backoff.retry(attempt, lambda error: isinstance(error, TransientError), announce)
-        except TransientError as error:
-            raise InfrastructureError(
-                f"Could not {purpose} in {counted(self.backoff.attempts, 'attempt')}: {error}.",
-                "Check the endpoint and the network, then run it again; finished work is kept.",
-            ) from None
+        return with_retries(f"{verb} {self.location}{key}", action, self.backoff, self.emit)
 
     def _get(self, key: str, consume: Callable[[Iterator[bytes], str], T]) -> T | None:
         def once() -> T | None:
@@ -131,6 +116,25 @@ class Reader:
             return None
 
         return self._request("read", key, once)
+
+
+def with_retries(purpose: str, action: Callable[[], T], backoff: Backoff, emit: Emit) -> T:
+    """Calls `action` until it ends with no TransientError, and announces each retry and each long wait."""
+
+    def attempt() -> T:
+        _log.debug("Storage: %s", purpose)
+        return watch(action, backoff.stop, lambda s: emit(Notice(f"Waiting to {purpose}: {duration(s)}")))
+
+    def announce(error: BaseException, seconds: float) -> None:
+        emit(Notice(f"Could not {purpose}: {error}. Retrying in {duration(seconds)}."))
+
+    try:
+        return backoff.retry(attempt, lambda error: isinstance(error, TransientError), announce)
+    except TransientError as error:
+        raise InfrastructureError(
+            f"Could not {purpose} in {counted(backoff.attempts, 'attempt')}: {error}.",
+            "Check the endpoint and the network, then run it again; finished work is kept.",
+        ) from None
 
 
 def _whole(key: str, download: Download) -> Iterator[bytes]:

@@ -5,6 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from wheelgrid.base.secrets import without_credentials
+from wheelgrid.model.config.runner import Size
 from wheelgrid.model.config.selector import Lower, Selector
 from wheelgrid.model.config.table import Strings, Table
 from wheelgrid.model.stored import Value
@@ -14,6 +16,17 @@ def _check_scheme(url: str) -> str:
     if not url.startswith(("bos://", "s3://", "file://")):
         raise ValueError(f"'{url}' must start with bos://, s3:// or file://")
     return url
+
+
+def _read_destination(text: str) -> str:
+    if text.lower() == "pypi":
+        return "pypi"
+    if not text.startswith(("bos://", "s3://", "file://", "github://", "pypi+https://", "pypi+http://")):
+        forms = "bos://, s3:// or file://, github:// or pypi+https://"
+        raise ValueError(f"'{without_credentials(text)}' must start with {forms}, or be \"pypi\"")
+    if text.startswith("pypi+") and without_credentials(text) != text:
+        raise ValueError("a password belongs in the publishing job's variables, not in the URL")
+    return text
 
 
 def _read_credentials_name(name: str) -> str:
@@ -29,6 +42,15 @@ def _read_version(version: str) -> str:
 
 
 _Url = Annotated[str, AfterValidator(_check_scheme)]
+# The keys that only some kinds of destination have.
+_KINDS_OF = {
+    "latest": ("bucket",),
+    "layout": ("bucket",),
+    "branches": ("bucket", "pypi"),
+    "check_url": ("pypi",),
+    "size_limit": ("pypi", "github"),
+    "skip_existing": ("pypi", "github"),
+}
 
 
 class _Storage(Table):
@@ -39,7 +61,9 @@ class _Storage(Table):
 
 
 class Publish(_Storage):
-    to: _Url = Field(description="The root of a package index: bos://, s3:// or file://.")
+    to: Annotated[str, AfterValidator(_read_destination)] = Field(
+        description="An index in a bucket (bos://, s3://, file://), pypi, pypi+https://HOST/PATH/ or github://OWNER/REPO."
+    )
     latest: _Url | None = Field(None, description="An alias of `to` that follows the newest commit.")
     layout: Annotated[Literal["index", "flat"], Lower] = Field(
         "index", description="'index' gives each package a folder; 'flat' puts the wheels right under `to`."
@@ -55,9 +79,24 @@ class Publish(_Storage):
     )
     after: Strings = Field((), description="Shell commands to run on the publishing host after the upload.")
     after_timeout: int = Field(600, gt=0, description="Seconds that each of those commands may take.")
+    check_url: str | None = Field(None, description="The simple index that lists the uploads; default: beside `to`.")
+    size_limit: Annotated[Size, Field(gt=0)] | None = Field(
+        None, description="The largest file that the service takes."
+    )
+    skip_existing: bool = Field(False, description="A published wheel with other bytes stays, and is no error.")
+
+    @property
+    def kind(self) -> Literal["bucket", "pypi", "github"]:
+        return "pypi" if self.to.startswith("pypi") else "github" if self.to.startswith("github") else "bucket"
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        for key, kinds in _KINDS_OF.items():
+            if self.kind not in kinds and getattr(self, key) != Publish.model_fields[key].default:
+                hint = '; a release belongs to a tag, so write tags = ["v*"]' * (key == "branches")
+                raise ValueError(f"{key.replace('_', '-')} means nothing for {self.to}{hint}")
+        if self.endpoint and self.to.startswith("pypi+"):
+            raise ValueError("`to` names the server already, so take out endpoint")
         if not self.branches and not self.tags:
             raise ValueError('give the refs that may publish, as branches = ["main"] or tags = ["v*"]')
         if self.latest_version and not self.latest:
@@ -75,5 +114,6 @@ class Publication(Value):
     entry: Publish
     to: dict[str, str]
     latest: dict[str, str] = {}
+    check_url: dict[str, str] = {}
     # A command that is the same for several cells is here once.
     after: tuple[str, ...] = ()

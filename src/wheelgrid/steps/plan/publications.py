@@ -1,11 +1,66 @@
 """Planning where each cell's wheel is published."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
 
 from wheelgrid.base.errors import ConfigError
+from wheelgrid.model.config.matrix import Matrix
 from wheelgrid.model.config.publish import Publication, Publish
+from wheelgrid.model.config.settings import CellSettings
+from wheelgrid.model.event import Event
 from wheelgrid.model.templates import fill
+from wheelgrid.steps.plan.cells import resolve_settings
+from wheelgrid.storage.destinations import TELL_APART, Slot, foreseen_collisions
+from wheelgrid.storage.services.targets import WITH_REPAIR, WITHOUT_LABEL, find_targets
 from wheelgrid.storage.urls import parse_folder
+
+
+def plan_publications(
+    matrix: Matrix, pushed: Mapping[str, dict[str, str]], origin: str, checkout: Path
+) -> tuple[Publication, ...]:
+    """Plans the matrix's entries for the cells of a push, and raises what a service is bound to refuse.
+
+    It runs on every event, so that a pull request finds the mistake before a tag does.
+    """
+    settings_of = cache(lambda cell_id: resolve_settings(matrix, pushed[cell_id], "push", origin))
+    publications = []
+    for number, entry in enumerate(matrix.publish, 1):
+        where = f"{origin}: publish[{number}]"
+        publications.append(plan_publication(entry, pushed, where))
+        for target, ids in find_targets(publications[-1:], {}).items():
+            cells = {cell_id: settings_of(cell_id) for cell_id in ids}
+            for cell_id, settings in cells.items() if target.public else ():
+                _check_for_pypi(cell_id, settings, checkout, where)
+            for collision in foreseen_collisions(cells, [Slot(cell_id, target.name) for cell_id in ids]):
+                advice = f"{WITHOUT_LABEL} Narrow the entry with `when`." if target.public else TELL_APART
+                raise ConfigError(f"{where}: {collision}", advice)
+    return tuple(publications)
+
+
+def upload_notes(matrix: Matrix, event: Event) -> tuple[str, ...]:
+    """Returns the note for an event that people expect to publish, and that does not."""
+    return (event.why_not_a_push,) if matrix.publish and event.trigger_advice and event.why_not_a_push else ()
+
+
+def _check_for_pypi(cell_id: str, settings: CellSettings, checkout: Path, where: str) -> None:
+    build, package = settings.build, settings.package
+    if package.local_version:
+        raise ConfigError(
+            f"{where}: PyPI takes no local version, and local-version gives {cell_id} one.", WITHOUT_LABEL
+        )
+    if getattr(build, "repair", False) or build.command:
+        return
+    # A package or its backend may choose the tag itself. Then only the wheel can tell.
+    files = (checkout / package.path / n for n in ("pyproject.toml", "setup.cfg", package.setup_script or "setup.py"))
+    texts = [
+        repr((build.env, build.config_settings, build.before)).encode(),
+        *(f.read_bytes() for f in files if f.is_file()),
+    ]
+    if not any(re.search(rb"(?i)plat[-_]name|manylinux_?\d+_|maturin|get_tag", text) for text in texts):
+        raise ConfigError(f"{where}: PyPI takes no linux_{settings.arch} wheel, as {cell_id} would make.", WITH_REPAIR)
 
 
 def plan_publication(entry: Publish, cells: Mapping[str, dict[str, str]], where: str) -> Publication:
@@ -16,7 +71,7 @@ def plan_publication(entry: Publish, cells: Mapping[str, dict[str, str]], where:
 
     def urls(key: str, template: str | None) -> dict[str, str]:
         filled = {cell: fill(template, values, where, (key,)) for cell, values in chosen.items() if template}
-        for url in set(filled.values()):
+        for url in set(filled.values()) if entry.kind == "bucket" else ():
             check_bucket_url(url, entry.endpoint, f"{where}.{key}")
         return filled
 
@@ -25,13 +80,22 @@ def plan_publication(entry: Publish, cells: Mapping[str, dict[str, str]], where:
         for template in entry.after
         for command in dict.fromkeys(fill(template, values, where, ("after", "command")) for values in chosen.values())
     )
-    to, latest = urls("to", entry.to), urls("latest", entry.latest)
-    return Publication(entry=entry, to=to, latest=latest, after=tuple(commands))
+    to, latest, check_url = urls("to", entry.to), urls("latest", entry.latest), urls("check-url", entry.check_url)
+    publication = Publication(entry=entry, to=to, latest=latest, check_url=check_url, after=tuple(commands))
+    with _located(where):
+        find_targets([publication], {})
+    return publication
 
 
 def check_bucket_url(url: str, endpoint: str | None, where: str) -> None:
     """Checks a bucket's URL. It runs on every event, so that a pull request finds the mistake before it is merged."""
-    try:
+    with _located(where):
         parse_folder(url, endpoint, {})
+
+
+@contextmanager
+def _located(where: str) -> Iterator[None]:
+    try:
+        yield
     except ConfigError as error:
         raise ConfigError(f"{where}: {error.problem}", error.next_step) from None

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,11 +27,13 @@ def run_after(
     branch: str,
     checkout: Path,
     environ: Mapping[str, str],
+    withheld: Collection[str],
     stop: threading.Event,
     emit: Emit,
 ) -> None:
     """Runs each entry's commands until one fails. The other entries still run, and then the failures are raised."""
-    env = {name: value for name, value in environ.items() if not is_storage_key(name)} | {"WHEELGRID_BRANCH": branch}
+    env = {name: value for name, value in environ.items() if not is_storage_key(name) and name not in withheld}
+    env["WHEELGRID_BRANCH"] = branch
     redact, failures, codes = Redactor.of(environ), [], set()
     for publication in publications:
         seconds = publication.entry.after_timeout

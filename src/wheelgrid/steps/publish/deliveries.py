@@ -1,6 +1,6 @@
 """Getting each wheel into its folders, unless a wheel of the same name and inputs is there already."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -38,8 +38,10 @@ class Delivery:
         return self.folder.key + self.name
 
 
-def deliver(stores: Stores, run: Evidence, destinations: Sequence[Destination], checkout: Path) -> list[Delivery]:
-    """Uploads the wheels whose names are free, and returns what each name now holds."""
+def prepare_deliveries(
+    stores: Stores, run: Evidence, destinations: Sequence[Destination], checkout: Path
+) -> Callable[[], list[Delivery]]:
+    """Checks every name. The result uploads the wheels whose names are free, and returns what each name then holds."""
     lock = run.folder.lock_file.read_bytes()
     comparison = InputsComparison(checkout, lock, run.plan.matrix_file)
 
@@ -68,11 +70,10 @@ def deliver(stores: Stores, run: Evidence, destinations: Sequence[Destination], 
             return found
         raise InfrastructureError(f"{store.location}{delivery.key} is not there after its upload.", "Run it again.")
 
-    # Every name is checked before the first write, so that a refusal leaves nothing behind.
     checked = [
         (delivery, standing(delivery) or of_earlier_commit(delivery)) for delivery in _wanted(run, destinations, lock)
     ]
-    return [found or upload(delivery) for delivery, found in checked]
+    return lambda: [found or upload(delivery) for delivery, found in checked]
 
 
 def _wanted(run: Evidence, destinations: Sequence[Destination], lock: bytes) -> list[Delivery]:

@@ -1,4 +1,4 @@
-"""The publish rule: who may write to a bucket, and what. A client that can write comes only from here."""
+"""The publish rule: who may upload, and what. A publisher connects only with a permit from here."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,18 +11,20 @@ from wheelgrid.base.words import listing
 from wheelgrid.machine.backoff import Backoff
 from wheelgrid.machine.progress import Emit
 from wheelgrid.model.config.publish import Publication
-from wheelgrid.model.event import Event
+from wheelgrid.model.event import EVENT_NAMES, Event
 from wheelgrid.model.records import CellRecord, Plan, Source
 from wheelgrid.model.runfolder import RunFolder
 from wheelgrid.source.state import check_head_belongs_to, take_snapshot
-from wheelgrid.steps.publish.store import Store, Stores
-from wheelgrid.storage.buckets.base import Bucket
-from wheelgrid.storage.buckets.credentials import find_credentials
-from wheelgrid.storage.buckets.folder import FolderBucket
-from wheelgrid.storage.urls import BucketUrl, Location
 
-_EVENT_NAMES = {"pr": "a pull request", "push": "a push", "schedule": "a scheduled run", "local": "a local run"}
 _REASONS_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Wheel:
+    name: str
+    sha256: str
+    path: Path
+    record: CellRecord
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,23 @@ class Evidence:
     @property
     def built(self) -> list[CellRecord]:
         return [record for record in self.records.values() if record.built]
+
+    @property
+    def wheels(self) -> dict[str, Wheel]:
+        return {
+            cell_id: Wheel(record.wheel.name, record.wheel.sha256, self.folder.wheel_file(record), record)
+            for cell_id, record in self.records.items()
+            if record.wheel
+        }
+
+
+@dataclass(frozen=True, repr=False)
+class Permit:
+    run: Evidence
+    checkout: Path
+    environ: Mapping[str, str]
+    backoff: Backoff
+    emit: Emit
 
 
 def matching_publications(plan: Plan, event: Event) -> list[Publication]:
@@ -52,8 +71,8 @@ def matching_publications(plan: Plan, event: Event) -> list[Publication]:
 
 def why_no_upload(plan: Plan, event: Event) -> str | None:
     """Returns why this event uploads nothing, or None if it uploads."""
-    if event.kind != "push":
-        return f"Only a push uploads, and this is {_EVENT_NAMES[event.kind]}."
+    if event.why_not_a_push:
+        return event.why_not_a_push
     matching = matching_publications(plan, event)
     if not matching:
         return f"No [[publish]] entry matches {event.ref}, so this push uploads nothing."
@@ -94,55 +113,29 @@ def _required_levels(publications: Iterable[Publication]) -> list[tuple[str, str
 def objections_to_plan(plan: Plan, event: Event) -> Iterator[str]:
     """Yields the reasons not to publish that are known before any build."""
     if plan.event != "push":
-        yield f"The run was planned by {_EVENT_NAMES[plan.event]}, not by a push."
+        yield f"The run was planned by {EVENT_NAMES[plan.event]}, not by a push."
     elif event.kind == "push" and plan.ref != event.ref:
         yield f"The run was planned for {plan.ref}, and this is a push of {event.ref}."
     if not plan.source.clean:
         yield f"The run was planned with uncommitted changes: {_changes(plan.source)}."
 
 
-def refusal(reasons: list[str]) -> PublishRefusedError:
+def refusal(reasons: list[str], advice: str = "") -> PublishRefusedError:
     """Returns the error that lists these reasons."""
     more = [f"... and {len(reasons) - _REASONS_SHOWN} more."] if reasons[_REASONS_SHOWN:] else []
     return PublishRefusedError(
         "\n".join(["Nothing was published.", *reasons[:_REASONS_SHOWN], *more]),
-        "Publish from a push of a clean checkout, once that push has built and tested every cell.",
+        advice or "Publish from a push of a clean checkout, once that push has built and tested every cell.",
     )
 
 
-def open_stores(
-    run: Evidence,
-    event: Event,
-    checkout: Path,
-    urls: Iterable[BucketUrl],
-    environ: Mapping[str, str],
-    backoff: Backoff,
-    emit: Emit,
-) -> Stores:
-    """Connects to the bucket of each URL, or raises the rule's refusal."""
+def permit(
+    run: Evidence, event: Event, checkout: Path, environ: Mapping[str, str], backoff: Backoff, emit: Emit
+) -> Permit:
+    """Returns what a publisher needs in order to connect, or raises the rule's refusal."""
     if reasons := objections(run, event, checkout):
         raise refusal(reasons)
-    stores = {account: Store(_connect(*account, environ), account[0], backoff, emit) for account in accounts_of(urls)}
-    return lambda url: stores[url.location, url.credentials]
-
-
-def accounts_of(urls: Iterable[BucketUrl]) -> list[tuple[Location, str | None]]:
-    """Returns each bucket once for each name of credentials that it is written with."""
-    return list(dict.fromkeys((url.location, url.credentials) for url in urls))
-
-
-def _connect(location: Location, credentials: str | None, environ: Mapping[str, str]) -> Bucket:
-    found = find_credentials(location, credentials, environ)
-    if location.scheme == "bos":
-        from wheelgrid.storage.buckets.bos import BosBucket
-
-        assert found
-        return BosBucket(location, found, environ)
-    if location.scheme == "s3":
-        from wheelgrid.storage.buckets.s3 import S3Bucket
-
-        return S3Bucket(location, found, environ)
-    return FolderBucket()
+    return Permit(run, checkout, environ, backoff, emit)
 
 
 def _changes(source: Source) -> str:
@@ -180,7 +173,7 @@ def _objection_to_record(run: Evidence, cell_id: str, record: CellRecord) -> str
     if record.id != cell_id:
         return f"The folder of {cell_id} holds the record of {record.id}."
     if record.event != "push":
-        return f"{cell_id} was recorded by {_EVENT_NAMES[record.event]}."
+        return f"{cell_id} was recorded by {EVENT_NAMES[record.event]}."
     if (record.commit, record.source.commit, record.ref) != (plan.commit, plan.commit, plan.ref):
         return f"{cell_id} was recorded for {record.ref} at {record.commit[:12]}, not for this run."
     if not record.source.clean:
@@ -188,7 +181,7 @@ def _objection_to_record(run: Evidence, cell_id: str, record: CellRecord) -> str
     if wheel.key is None:
         return f"{cell_id} tested a wheel that was built elsewhere."
     if wheel.built_by != "push":
-        return f"The wheel of {cell_id} was compiled by {_EVENT_NAMES[wheel.built_by]}."
+        return f"The wheel of {cell_id} was compiled by {EVENT_NAMES[wheel.built_by]}."
     if record.lock_sha256 is None or record.lock_sha256 != run.folder.lock_sha256():
         return f"{cell_id} was not built under this run's lock.json."
     path = run.folder.wheel_file(record)

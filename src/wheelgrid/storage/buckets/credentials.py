@@ -32,16 +32,20 @@ def credentials_used(entries: Iterable[Publish], cache: SharedCache | None) -> d
     return {account: names for account in accounts if (names := variable_names(*account))}
 
 
+def read_secret(name: str, environ: Mapping[str, str]) -> str:
+    """Returns a variable's value, without the line break that a pasted secret often ends in."""
+    value = environ.get(name, "").strip()
+    if not (value.isascii() and value.isprintable()):
+        raise ConfigError(f"{name} holds a character that no credential has.", "Set it again.")
+    return value
+
+
 def find_credentials(location: Location, credentials: str | None, environ: Mapping[str, str]) -> Credentials | None:
     """Returns the credentials, or None where there are none to pass: for a folder, or where boto3 has its own."""
     if location.scheme == "file":
         return None
     names = variable_names(location.scheme, credentials)
-    # A pasted secret often ends in a line break.
-    values = [environ.get(name, "").strip() for name in names]
-    for name, value in zip(names, values, strict=True):
-        if not (value.isascii() and value.isprintable()):
-            raise ConfigError(f"{name} holds a character that no credential has.", "Set it again.")
+    values = [read_secret(name, environ) for name in names]
     missing = [name for name, value in zip(names[:2], values, strict=False) if not value]
     if not missing:
         return Credentials(values[0], values[1], values[2] or None)
