@@ -7,7 +7,7 @@ from pathlib import Path
 from wheelgrid.environment.venv import unpack
 from wheelgrid.machine.cache.store import seal
 from wheelgrid.machine.host import Machine
-from wheelgrid.model.axes import python_tag
+from wheelgrid.model.axes import python_abi
 from wheelgrid.model.records import Cell, Pin
 from wheelgrid.packages.download import download, download_dependency
 
@@ -56,4 +56,4 @@ def obtain_unpacked(
 
 
 def _key(cell: Cell, pin: Pin) -> str:
-    return f"{pin.sha256}-{python_tag(cell.python)}-{cell.arch}"
+    return f"{pin.sha256}-{python_abi(cell.python)}-{cell.arch}"

@@ -38,3 +38,6 @@ class Build:
     fixed_root: bool
     # Further ccache folders, from the work folder's root.
     remotes: Sequence[str]
+    # The platform tag to repair the wheel to, or 'auto', and globs on libraries to leave out of it.
+    repair: str | None = None
+    repair_exclude: Sequence[str] = ()

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from .build_tasks import Build, CompileBytecode, PrintVersion
 from .driver_stub import offer_driver_stub
+from .repair import repair
 from .time_limit import time_limit
 from .toolchain import wrap_compilers
 from .workspace import ProblemError, Result, Workspace, say, shell_arguments
@@ -113,6 +114,8 @@ def build(workspace: Workspace[Build]) -> Result:
     with time_limit(task.timeout):
         workspace.run_before_commands()
         workspace.run_shell(command)
+        if task.repair:
+            repair(workspace, out, task.repair, task.repair_exclude)
     workspace.check_framework("the build")
     return {}
 

@@ -39,7 +39,8 @@ class Workspace(Generic[T]):
         self.root, self.job, self.task = root, job, task
         self.source = root / "source"
         self.python = str(root / "env/bin/python")
-        self.site = root / "env/lib" / "python{}.{}".format(*sys.version_info) / "site-packages"
+        threading = "t" if "t" in sys.abiflags else ""
+        self.site = root / "env/lib" / f"python3.{sys.version_info.minor}{threading}" / "site-packages"
         self._check_platform()
         venv.EnvBuilder(symlinks=True).create(root / "env")
         for name in ("home", "tmp"):

@@ -28,7 +28,7 @@ from wheelgrid.environment.runtime.job import Ended, Launch, RuntimeName, Site, 
 from wheelgrid.environment.runtime.leftovers import WORK_LABEL, remove_abandoned
 from wheelgrid.environment.runtime.terminal import converse
 from wheelgrid.machine.host import Machine, has_emulator, host_arch
-from wheelgrid.model.axes import python_tag
+from wheelgrid.model.axes import python_abi
 
 ROOT = "/wheelgrid"
 _log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ class DockerRuntime:
         """The locked image's id, once the engine has it."""
         reference, cell = _locked_image(site), site.cell
         if site.recipe:
-            if site.recipe.toolchains and not site.python and python_tag(cell.python) not in site.recipe.toolchains:
+            if site.recipe.toolchains and not site.python and python_abi(cell.python) not in site.recipe.toolchains:
                 raise CellError(f"The default images have no Python {cell.python}.", "Name an image as build.image.")
             return default_image(self.client, self._machine, site.recipe)
         with engine_errors(f"fetch {reference}"), self._machine.cache.lock(f"image-{reference[-64:]}"):
