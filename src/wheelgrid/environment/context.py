@@ -22,6 +22,7 @@ class Options:
     shell: str | None = None
     # What a replay takes from its record, where a fresh run would work it out.
     source_date_epoch: int | None = None
+    compile_rules: int | None = None
     dependencies: Mapping[str, tuple[Pin, ...]] = field(default_factory=dict)
     # The folder with the wheel that the record was compared with.
     base: Path | None = None
