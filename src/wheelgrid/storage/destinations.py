@@ -110,7 +110,7 @@ def _what_names_the_wheel(cell: CellSettings) -> object:
     return (
         (cell.python, cell.arch),
         re.sub(r"[-_.]+", ".", label).lower(),
-        cell.framework if FRAMEWORK_VERSION in label else None,
+        (cell.framework, cell.framework_axis) if FRAMEWORK_VERSION in label else None,
         (package.path, package.setup_script, package.version_command),
         (build.command, build.before, frozenset(build.env.items()), frozenset(build.config_settings.items())),
     )

@@ -51,7 +51,7 @@ def _check_for_pypi(cell_id: str, settings: CellSettings, checkout: Path, where:
         raise ConfigError(
             f"{where}: PyPI takes no local version, and local-version gives {cell_id} one.", WITHOUT_LABEL
         )
-    if getattr(build, "repair", False) or build.command:
+    if build.repair or build.command:
         return
     # A package or its backend may choose the tag itself. Then only the wheel can tell.
     files = (checkout / package.path / n for n in ("pyproject.toml", "setup.cfg", package.setup_script or "setup.py"))
