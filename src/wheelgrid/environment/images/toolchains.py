@@ -1,7 +1,9 @@
 """Installing a pinned toolchain (a Python, a CUDA toolkit, a compiler, ccache) into a folder. None of it is run."""
 
 import asyncio
+import os
 import shutil
+import struct
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -82,6 +84,23 @@ async def _install_conda(files: Sequence[Path], arch: str, folder: Path, final_p
         raise InfrastructureError(f"Cannot unpack a toolchain: {error}", "Check the disk's free space.") from error
     # It records when and from where the files came, which would make equal folders differ.
     shutil.rmtree(folder / "conda-meta")
+    _revive_bytecode(folder)
+
+
+def _revive_bytecode(folder: Path) -> None:
+    """Much of conda's bytecode names a time a second off its source's, so that every start would compile it again."""
+    for compiled in folder.glob("lib/python3*/**/__pycache__/*.pyc"):
+        source = compiled.parent.parent / f"{compiled.name.partition('.')[0]}.py"
+        with compiled.open("rb") as file:
+            flags, seconds, size = struct.unpack("<4xIII", file.read(16))
+        # A file into which the folder's path was written has another size and time.
+        if (
+            not flags
+            and source.exists()
+            and source.stat().st_size == size
+            and abs(source.stat().st_mtime - seconds) < 60
+        ):
+            os.utime(source, (seconds, seconds))
 
 
 def _unpack_nvidia_wheel(wheel: Path, folder: Path) -> None:
