@@ -198,6 +198,8 @@ class BuiltWheel(Value):
     key: Sha256 | None = None
     image: str | None = None
     source_date_epoch: int | None = None
+    # Where one wheel serves many Pythons and is another cell's: the Python of that cell.
+    python: str | None = None
     # A digest of each of the build's inputs, by name. Empty in records of release 0.1.
     inputs: dict[str, str] = {}
     # What changed since this cell was last built here.

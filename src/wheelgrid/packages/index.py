@@ -17,6 +17,8 @@ from wheelgrid.machine.network import Network, local_path
 from wheelgrid.model.axes import python_abi, python_tag, python_version
 from wheelgrid.model.records import Pin
 
+# For a target whose glibc does not matter.
+ANY_GLIBC = "2.99"
 _ACCEPT = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.5, text/html;q=0.1"
 _OLD_MANYLINUX_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 

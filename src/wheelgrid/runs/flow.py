@@ -14,7 +14,7 @@ from wheelgrid.environment.runtime.choose import choose_runtime
 from wheelgrid.environment.runtime.job import Runtime
 from wheelgrid.machine.progress import Notice
 from wheelgrid.model.records import Cell, CellRecord, Lock
-from wheelgrid.packages.index import Target
+from wheelgrid.packages.index import ANY_GLIBC, Target
 from wheelgrid.runs.cell import start_record, verdict_on
 from wheelgrid.runs.nightly.lastgood import LAST_GOOD, find_last_good, keep_if_green
 from wheelgrid.runs.request import (
@@ -30,7 +30,6 @@ from wheelgrid.runs.request import (
 from wheelgrid.runs.schedule.local import LocalExecutor
 from wheelgrid.runs.schedule.scheduler import schedule
 from wheelgrid.runs.schedule.tasks import Executor, Task
-from wheelgrid.steps.lock.offers import ANY_GLIBC
 from wheelgrid.steps.lock.step import complete_lock, make_lock
 
 _EXIT_CODES = {"failed": 1, "pending": 1, "error": 3}

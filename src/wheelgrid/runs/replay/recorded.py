@@ -12,6 +12,7 @@ from wheelgrid.environment.context import Options
 from wheelgrid.machine.cache.downloads import GoneError, ReplacedError
 from wheelgrid.machine.host import Machine
 from wheelgrid.machine.network import Network, local_path
+from wheelgrid.model.axes import cell_id
 from wheelgrid.model.config.matrix import find_matrix_file, read_matrix
 from wheelgrid.model.event import Event
 from wheelgrid.model.records import Cell, CellRecord, Lock, Plan, Source
@@ -43,6 +44,14 @@ class Recorded:
             suites = {name: suite.changed(optional=False) for name, suite in settings.test.suites.items()}
             settings = settings.changed(test=settings.test.changed(suites=suites))
         return Cell.of(record.id, settings, record.suites_left_out)
+
+    @property
+    def builders(self) -> tuple[Cell, ...]:
+        """The cell of another Python whose wheel this one took, if it took one."""
+        if not self.record.wheel or not (python := self.record.wheel.python):
+            return ()
+        settings = self.record.settings.changed(python=python)
+        return (Cell.of(cell_id(settings.axes), settings),)
 
     @property
     def built_elsewhere(self) -> bool:
@@ -156,7 +165,7 @@ def run_recorded(
         source=recorded.source,
         branch=record.branch,
         matrix_file="",
-        cells=(cell,),
+        cells=(cell, *recorded.builders),
         selected=(cell.id,),
     )
     checkout = find_checkout(request.source)

@@ -2,15 +2,22 @@
 
 import logging
 from contextlib import ExitStack
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 from wheelgrid.base.errors import CellError
 from wheelgrid.base.files import sha256_of_file, sha256_of_value, write_atomically
 from wheelgrid.environment.context import Run
-from wheelgrid.environment.images.recipe import read_pins
+from wheelgrid.environment.images.recipe import (
+    MANYLINUX_GLIBC,
+    has_manylinux,
+    read_pins,
+    reference_to,
+    without_further_python,
+)
 from wheelgrid.environment.images.toolchains import cached_toolchain
-from wheelgrid.environment.runtime.job import Mount
+from wheelgrid.environment.runtime.job import Mount, Site
 from wheelgrid.environment.workdir import Work, WorkDir, open_workdir, site_for
 from wheelgrid.inside.build_tasks import Build, PrintVersion
 from wheelgrid.machine.progress import Notice
@@ -26,6 +33,7 @@ from wheelgrid.packages.resolve import requirements_text
 from wheelgrid.source.copy import check_submodules
 from wheelgrid.source.inputs import digest_of_inputs
 from wheelgrid.steps.build import reuse
+from wheelgrid.steps.build.one_for_all import wheel_for
 from wheelgrid.steps.build.provenance import native_cpu_findings, origin_findings, read_compiles
 from wheelgrid.steps.build.repack import repack
 
@@ -34,6 +42,10 @@ _log = logging.getLogger(__name__)
 
 def build_wheel(run: Run, cell: Cell, framework: Pin | None, jobs: int, log: StepLog) -> BuiltWheel:
     """Builds or reuses the cell's wheel, and leaves it in the cell's folder."""
+    return wheel_for(run, cell, framework, partial(_build_or_reuse, jobs=jobs, log=log), log)
+
+
+def _build_or_reuse(run: Run, cell: Cell, framework: Pin | None, jobs: int, log: StepLog) -> BuiltWheel:
     environment, folder = run.lock.cells[cell.id].build, run.folder.cell_folder(cell.id)
     assert environment
     check_submodules(run.plan.source, cell.settings.package.optional_submodules)
@@ -144,6 +156,9 @@ def _build_task(workdir: WorkDir, environment: Environment, mounts: list[Mount])
     package, build = cell.settings.package, cell.settings.build
     project = read_project(workdir.source / package.path)
     targets = [target for arch in build.gpu_archs for target in gpu_targets(arch)]
+    site = site_for(run, cell, build, environment)
+    glibc = build.manylinux or (MANYLINUX_GLIBC.replace(".", "_") if has_manylinux(site.recipe) else None)
+    policy = f"manylinux_{glibc}_{cell.arch}" if glibc else "auto"
     return Build(
         package=package.path,
         command=build.command,
@@ -156,10 +171,17 @@ def _build_task(workdir: WorkDir, environment: Environment, mounts: list[Mount])
         min_cxx_standard=build.min_cxx_standard,
         timeout=build.timeout,
         cache_objects=run.options.reuse,
-        compilers=run.runtime.fingerprint(site_for(run, cell, build, environment))["compilers"],
+        compilers=run.runtime.fingerprint(_with_same_compilers(site))["compilers"],
         fixed_root=run.runtime.isolated,
         remotes=[mount.target for mount in mounts if mount.target.startswith("objects-")],
+        repair=policy if build.repair else None,
+        repair_exclude=build.repair_exclude,
     )
+
+
+def _with_same_compilers(site: Site) -> Site:
+    """A newer Python has an image of its own, but shares the objects of the others."""
+    return replace(site, image=reference_to(without_further_python(site.recipe))) if site.recipe else site
 
 
 def _build_variables(cell: Cell, root: str, jobs: int, epoch: int) -> dict[str, str]:

@@ -15,10 +15,8 @@ from wheelgrid.machine.network import Network, as_url
 from wheelgrid.model.config.settings import Framework
 from wheelgrid.model.frameworks import is_exact, read_specifier
 from wheelgrid.model.records import Cell, CellLock, Pin
-from wheelgrid.packages.index import Link, Target
+from wheelgrid.packages.index import ANY_GLIBC, Link, Target
 
-# A framework's platform tag is not held against it: there is no older wheel to fall back on.
-ANY_GLIBC = "2.99"
 _CUDA_LABEL = re.compile(r"(cu[0-9]{3}|cpu)(\..+)?")
 
 
@@ -73,6 +71,7 @@ def require_offers(links: Sequence[Link], cell: Cell, index: str) -> dict[Versio
 
 def wheels_for(links: Iterable[Link], cell: Cell, specifier: SpecifierSet) -> dict[Version, Pin]:
     """The best wheel of each version that fits a cell."""
+    # A framework's platform tag is not held against it: there is no older wheel to fall back on.
     ranks, cuda = Target(cell.python, cell.arch, ANY_GLIBC).tag_ranks(), cell.cuda
     exact = is_exact(specifier)
     fitting = []

@@ -1,0 +1,3 @@
+from greeter._native import greet
+
+__all__ = ["greet"]
