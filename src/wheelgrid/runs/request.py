@@ -18,6 +18,7 @@ from wheelgrid.machine.network import Network
 from wheelgrid.machine.progress import Emit, Notice
 from wheelgrid.machine.waiting import Waiter
 from wheelgrid.model.config.matrix import Matrix, find_matrix_file, read_matrix
+from wheelgrid.model.config.publish import Publication
 from wheelgrid.model.config.runner import Runner, read_runner
 from wheelgrid.model.event import Event, EventKind, detect_event
 from wheelgrid.model.records import Cell, Plan, Source
@@ -27,6 +28,7 @@ from wheelgrid.source.changes import Changes, find_changes
 from wheelgrid.source.git import find_checkout
 from wheelgrid.source.state import Snapshot, check_head_belongs_to, take_snapshot
 from wheelgrid.steps.plan.step import make_plan, select_cells
+from wheelgrid.storage.services.credentials import without_upload_keys
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,9 +63,9 @@ class Request:
         runner = read_runner(self.path(self.runner, "WHEELGRID_RUNNER"))
         return runner.changed(jobs=self.jobs or runner.jobs, emulate=self.emulate or runner.emulate)
 
-    def machine(self, event: EventKind, urls: Iterable[str] = ()) -> Machine:
-        """This host, with the cache scope of the event and any credentials in `urls`."""
-        runner = self.read_runner()
+    def machine(self, event: EventKind, urls: Iterable[str] = (), publications: Iterable[Publication] = ()) -> Machine:
+        """This host, with the event's cache scope and any credentials in `urls`. No build gets an upload's keys."""
+        runner = without_upload_keys(self.read_runner(), publications, self.environ)
         waiter = Waiter(self.stop, self.emit, runner.wait_limit)
         cache = Cache.for_event(cache_root(self.environ), event, waiter)
         return Machine(
@@ -170,7 +172,7 @@ def plan_run(request: Request) -> Planned:
                 folder.summarize(plan)
                 for note in plan.notes:
                     request.emit(Notice(note))
-                machine = request.machine(plan.event, matrix.urls())
+                machine = request.machine(plan.event, matrix.urls(), plan.publications)
                 return Planned(request, folder, plan, plan.selected, checkout, event, machine)
     return _join(request, folder, checkout, event, snapshot, matrix)
 
@@ -233,5 +235,5 @@ def _join(
         # Only for the credentials in its URLs, which the plan does not hold.
         with suppress(ConfigError):
             matrix = read_matrix(checkout / plan.matrix_file)
-    machine = request.machine(plan.event, matrix.urls() if matrix else ())
+    machine = request.machine(plan.event, matrix.urls() if matrix else (), plan.publications)
     return Planned(request, folder, plan, selected, checkout, event, machine)

@@ -62,6 +62,7 @@ class Build(Stage):
     repair: bool = Field(False, description="Make a manylinux wheel of the built one, with auditwheel.")
     manylinux: Manylinux | None = Field(None, description="With repair: the policy to meet, such as 2_28.")
     repair_exclude: Strings = Field((), description="With repair: globs on further libraries not to copy in.")
+    sbom: bool = Field(False, description="Put a CycloneDX bill of materials in the wheel.")
     timeout: int = Field(21_600, gt=0, description="Seconds that the build may take.")
 
 

@@ -8,6 +8,7 @@ import re
 import shutil
 import zipfile
 import zlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -21,8 +22,17 @@ from wheelgrid.model.records import Pin
 _ZIP_EPOCH = (1980, 1, 1, 0, 0, 0)
 
 
-def repack(wheel: Path, folder: Path, local_version: str | None = None, pinned: Pin | None = None) -> Path:
-    """Writes the wheel anew in `folder`, and returns its path. Faults such as a wrong RECORD stay, for the audit."""
+def repack(
+    wheel: Path,
+    folder: Path,
+    local_version: str | None = None,
+    pinned: Pin | None = None,
+    more: Callable[[str, zipfile.ZipFile], Mapping[str, bytes]] | None = None,
+) -> Path:
+    """Writes the wheel anew in `folder`, and returns its path. Faults such as a wrong RECORD stay, for the audit.
+
+    `more` gets the new name and the old files, and returns files to add to the .dist-info folder.
+    """
     try:
         parse_wheel_filename(wheel.name)
     except InvalidWheelFilename as error:
@@ -33,7 +43,7 @@ def repack(wheel: Path, folder: Path, local_version: str | None = None, pinned: 
     target = folder / f"{name}-{_labelled(version, label)}-{rest}"
     try:
         with replacing(target) as path, zipfile.ZipFile(wheel) as old, zipfile.ZipFile(path, "w") as new:
-            _copy_members(old, new, label, pinned)
+            _copy_members(old, new, label, pinned, more(target.name, old) if more else {})
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, csv.Error) as error:
         raise CellError(f"The build made a damaged {wheel.name}: {error}") from error
     return target
@@ -43,7 +53,9 @@ def _labelled(version: str, label: str) -> str:
     return f"{version}{'.' if '+' in version else '+'}{label}" if label else version
 
 
-def _copy_members(old: zipfile.ZipFile, new: zipfile.ZipFile, label: str, pinned: Pin | None) -> None:
+def _copy_members(
+    old: zipfile.ZipFile, new: zipfile.ZipFile, label: str, pinned: Pin | None, more: Mapping[str, bytes]
+) -> None:
     def renamed(name: str) -> str:
         return re.sub(r"^([^/-]+-)([^/]+)(?=\.(dist-info|data)/)", lambda m: m[1] + _labelled(m[2], label), name)
 
@@ -61,6 +73,11 @@ def _copy_members(old: zipfile.ZipFile, new: zipfile.ZipFile, label: str, pinned
         elif re.fullmatch(r"[^/]+\.dist-info/RECORD", member.filename):
             rows = [row for row in csv.reader(old.read(member).decode().splitlines()) if row]
             rows = [[renamed(n), *(_digest(rewritten[n]) if n in rewritten else rest)] for n, *rest in rows]
+            for name, content in more.items():
+                added = zipfile.ZipInfo(info.filename.removesuffix("RECORD") + name, _ZIP_EPOCH)
+                added.external_attr = 0o100644 << 16
+                new.writestr(added, content, zipfile.ZIP_DEFLATED)
+                rows.append([added.filename, *_digest(content)])
             text = io.StringIO()
             csv.writer(text, lineterminator="\n").writerows(sorted(rows))
             new.writestr(info, text.getvalue())

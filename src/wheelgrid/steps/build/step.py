@@ -36,6 +36,7 @@ from wheelgrid.steps.build import reuse
 from wheelgrid.steps.build.one_for_all import wheel_for
 from wheelgrid.steps.build.provenance import native_cpu_findings, origin_findings, read_compiles
 from wheelgrid.steps.build.repack import repack
+from wheelgrid.steps.build.sbom import sbom_files, sbom_inputs
 
 _log = logging.getLogger(__name__)
 
@@ -95,7 +96,7 @@ def _narrowed_inputs(workdir: WorkDir, environment: Environment) -> dict[str, st
     if command := settings.package.version_command:
         result, _ = workdir.do(Work(PrintVersion(command, settings.build.timeout), settings.build, environment))
         inputs[VERSION] = result["output"]
-    return inputs
+    return inputs | (sbom_inputs(workdir) if settings.build.sbom else {})
 
 
 def _compile(workdir: WorkDir, environment: Environment, jobs: int, key: str) -> BuiltWheel:
@@ -118,7 +119,9 @@ def _compile(workdir: WorkDir, environment: Environment, jobs: int, key: str) ->
             reuse.export_objects(run, cell, shared / "used")
     label = (package.local_version or "").replace(FRAMEWORK_VERSION, framework.version if framework else "")
     folder = run.folder.cell_folder(cell.id)
-    wheel = repack(_only_wheel(workdir.folder / "out"), folder, label, framework if package.pin_framework else None)
+    pinned = framework if package.pin_framework else None
+    sbom = sbom_files(workdir, environment) if cell.settings.build.sbom else None
+    wheel = repack(_only_wheel(workdir.folder / "out"), folder, label, pinned, sbom)
     compiles = read_compiles(workdir.folder)
     for entry in compiles:
         _log.debug("%s: %s %s", cell.id, entry.source, "came from the cache" if entry.cached else "was compiled")

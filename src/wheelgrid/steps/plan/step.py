@@ -18,7 +18,7 @@ from wheelgrid.steps.plan.cells import expand_axes, resolve_settings, select
 from wheelgrid.steps.plan.checks import SettingsCheck
 from wheelgrid.steps.plan.gating import suites_left_out
 from wheelgrid.steps.plan.images import image_notes
-from wheelgrid.steps.plan.publications import check_bucket_url, plan_publication
+from wheelgrid.steps.plan.publications import check_bucket_url, plan_publications, upload_notes
 
 
 def make_plan(
@@ -64,11 +64,12 @@ def make_plan(
         cells=tuple(cells),
         selected=select_cells(ids, globs, event.kind),
         left_out=dict.fromkeys(sorted(values.keys() - set(ids)), f"not in event.{event.kind}.cells"),
-        notes=(*([f"Every suite runs: {changes.doubt}."] if gated and changes.doubt else []), *image_notes(cells)),
-        publications=tuple(
-            plan_publication(entry, pushed, f"{origin}: publish[{number}]")
-            for number, entry in enumerate(matrix.publish, 1)
+        notes=(
+            *([f"Every suite runs: {changes.doubt}."] if gated and changes.doubt else []),
+            *image_notes(cells),
+            *upload_notes(matrix, event),
         ),
+        publications=plan_publications(matrix, pushed, origin, checkout),
         shared_cache=matrix.cache,
         image_pins=dict(image_pins),
     )
