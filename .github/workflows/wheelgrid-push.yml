@@ -18,6 +18,9 @@ jobs:
     runs-on: ubuntu-24.04
     # Keep the credentials in this environment, and limit it to the branches and tags that publish.
     environment: publish
+    # A GitHub release needs `contents: write`, and trusted publishing to PyPI `id-token: write`.
+    permissions:
+      contents: read
     steps:
       - uses: actions/checkout@v4
         with: { fetch-depth: 0, submodules: recursive, persist-credentials: false }

@@ -134,6 +134,21 @@ def test_the_publish_job_gets_the_credentials_that_the_matrix_names(tmp_path):
         assert fill(env[name], {"secrets": {name: "value"}}) == "value"
 
 
+def test_only_a_publish_job_that_needs_them_gets_rights_to_release(tool, empty):
+    def publish_job(*destinations):
+        entries = [{"to": to, "tags": ["v*"]} for to in destinations]
+        write_toml(empty.root / "m.toml", {"matrix": {"cuda": "cpu", "python": "3.12"}, "publish": entries})
+        empty.write(workflow_files("m.toml", "main", None, secrets_for(empty.root / "m.toml")))
+        assert lint(tool, empty.root).stdout == ""
+        return read_yaml(empty.root / ".github/workflows/wheelgrid-push.yml")["jobs"]["publish"]
+
+    assert publish_job("s3://wheels/")["permissions"] == {"contents": "read"}
+    job = publish_job("pypi", "github://acme/ops")
+    assert job["permissions"] == {"contents": "write", "id-token": "write"}
+    env, context = job["steps"][-1]["env"], {"github": {"token": "own"}}
+    assert [fill(env[name], context) for name in ("GH_TOKEN", "UV_PUBLISH_TOKEN")] == ["own", ""]
+
+
 @pytest.fixture
 def publishing(project, tmp_path):
     entry = {"to": (tmp_path / "published").as_uri(), "branches": ["main"]}

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from wheelgrid.base.errors import CellError, InfrastructureError
+from wheelgrid.base.errors import CellError, ConfigError, InfrastructureError
 from wheelgrid.base.words import counted
 from wheelgrid.machine.host import Machine
 from wheelgrid.machine.network import Network, as_url, local_path
+from wheelgrid.model.config.publish import Publication
 from wheelgrid.model.event import Event
 from wheelgrid.model.records import Cell, Plan
 from wheelgrid.packages.index import list_wheels
@@ -16,6 +17,7 @@ from wheelgrid.setup.check import Check
 from wheelgrid.steps.lock.offers import index_of, require_offers
 from wheelgrid.steps.publish.rule import matching_publications
 from wheelgrid.storage.buckets.credentials import credentials_used
+from wheelgrid.storage.services.credentials import find_password
 
 # Every suite installs it, so any default index must have it.
 _ALWAYS_NEEDED = "pytest"
@@ -84,6 +86,7 @@ def _ask_for_framework(network: Network, index: str, package: str, cells: Sequen
 def check_keys(plan: Plan, event: Event, environ: Mapping[str, str]) -> Iterator[Check]:
     """Checks that the storage credentials are set where they should be. No service is asked, and no value shown."""
     pushed = matching_publications(plan, event) if event.kind == "push" else []
+    yield from _check_tokens(plan, pushed, event, environ)
     needed = credentials_used([p.entry for p in pushed], plan.shared_cache if pushed else None)
     for (scheme, name), names in credentials_used([p.entry for p in plan.publications], plan.shared_cache).items():
         unset = [variable for variable in names[:2] if not environ.get(variable, "").strip()]
@@ -104,3 +107,25 @@ def check_keys(plan: Plan, event: Event, environ: Mapping[str, str]) -> Iterator
                 "Only a push's publish step needs them; set them for that job and no other.",
                 required=not has_other_way and (scheme, name) in needed,
             )
+
+
+def _check_tokens(
+    plan: Plan, pushed: Sequence[Publication], event: Event, environ: Mapping[str, str]
+) -> Iterator[Check]:
+    needed = {(p.entry.kind, p.entry.credentials) for p in pushed}
+    for kind, name in dict.fromkeys((p.entry.kind, p.entry.credentials) for p in plan.publications):
+        if kind == "bucket":
+            continue
+        check = f"keys {kind} {name or ''}".strip()
+        try:
+            found = "a token or password is set" if find_password(kind, name, environ) else "trusted publishing"
+        except ConfigError as error:
+            if event.kind == "pr":
+                yield Check(check, "ok", "not set, as befits a pull request")
+            else:
+                yield Check.fault(check, error.problem, error.next_step, required=(kind, name) in needed)
+            continue
+        if event.kind == "pr":
+            yield Check(check, "warning", "A pull request's job holds upload credentials.", "Give them to a push only.")
+        else:
+            yield Check(check, "ok", found)

@@ -8,11 +8,14 @@ from pathlib import Path
 from wheelgrid.base.errors import ConfigError
 from wheelgrid.model.config.matrix import read_matrix
 from wheelgrid.storage.buckets.credentials import credentials_used, variable_names
+from wheelgrid.storage.services.credentials import token_variable
 
 NO_REQUIREMENT_NOTE = (
     "This wheelgrid was not installed from a URL, so set DEFAULT in .github/actions/wheelgrid/action.yml to "
     "git+https://HOST/PATH@COMMIT. The repository variable WHEELGRID_REQUIREMENT also works, but not for forks."
 )
+# Without these secrets, the job's own token and identity serve.
+_GITHUB_TOKEN, _INDEX_TOKEN = token_variable("github", None), token_variable("pypi", None)
 _TEMPLATES = Path(__file__).with_name("templates")
 
 
@@ -22,7 +25,8 @@ def secrets_for(matrix_file: Path) -> list[str]:
         matrix = read_matrix(matrix_file)
     except ConfigError:
         return []
-    return [name for names in credentials_used(matrix.publish, matrix.cache).values() for name in names]
+    tokens = [token_variable(entry.kind, entry.credentials) for entry in matrix.publish if entry.kind != "bucket"]
+    return [name for names in credentials_used(matrix.publish, matrix.cache).values() for name in names] + tokens
 
 
 def workflow_files(
@@ -32,10 +36,16 @@ def workflow_files(
     texts = {"MATRIX": matrix_file, "BRANCH": branch, "REQUIREMENT": requirement or ""}
     values = {name: json.dumps(text, ensure_ascii=False) for name, text in texts.items()}
     names = dict.fromkeys([*variable_names("bos", None)[:2], *variable_names("s3", None)[:2], *secrets])
-    variables = "".join(f"\n          {name}: ${{{{ secrets.{name} }}}}" for name in names)
+    sources = {name: f"secrets.{name}{' || github.token' * (name == _GITHUB_TOKEN)}" for name in names}
+    values["SECRETS"] = "".join(f"\n          {name}: ${{{{ {source} }}}}" for name, source in sources.items())
+    rights = [
+        f"contents: {'write' if _GITHUB_TOKEN in names else 'read'}",
+        *["id-token: write"] * (_INDEX_TOKEN in names),
+    ]
+    values["PERMISSIONS"] = "".join(f"\n      {right}" for right in rights)
     return {
         f".github/{path.relative_to(_TEMPLATES).as_posix()}": re.sub(
-            r' "@SECRETS@"|"@([A-Z]+)@"', lambda match: values.get(match[1], variables), path.read_text()
+            r' "@(SECRETS|PERMISSIONS)@"|"@([A-Z]+)@"', lambda match: values[match[1] or match[2]], path.read_text()
         )
         for path in sorted(_TEMPLATES.rglob("*.yml"))
     }

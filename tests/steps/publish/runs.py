@@ -56,14 +56,14 @@ def clone(checkout: Path, *options: str) -> Path:
     return copy
 
 
-def wheel_name(version: str = "1.0", package: str = "demo_ops") -> str:
-    return f"{package}-{version}-py3-none-any.whl"
+def wheel_name(version: str = "1.0", package: str = "demo_ops", platform: str = "any") -> str:
+    return f"{package}-{version}-py3-none-{platform}.whl"
 
 
-def make_wheel(path: Path, content: str = "", padding: int = 0) -> None:
+def make_wheel(path: Path, content: str = "", padding: int = 0, more: str = "") -> None:
     package, version = path.name.split("-")[:2]
     info = f"{package}-{version}.dist-info"
-    metadata = f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\nRequires-Python: >=3.9\n"
+    metadata = f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\nRequires-Python: >=3.9\n{more}"
     members = {
         f"{package}/__init__.py": f"content = {content!r}\n".encode(),
         f"{package}/padding.bin": random.Random(0).randbytes(padding),
@@ -103,6 +103,7 @@ class Run:
     folder: RunFolder
     checkout: Path
     place: Place
+    event: Event = PUSH
     progress: list[Progress] = field(default_factory=list)
 
     @property
@@ -127,7 +128,8 @@ class Run:
     def change_plan(self, **fields: object) -> None:
         self.plan.changed(**fields).write(self.folder.plan_file)
 
-    def publish(self, event: Event = PUSH, **options: Any) -> PublishResult:
+    def publish(self, event: Event | None = None, **options: Any) -> PublishResult:
+        event = event or self.event
         options.setdefault("backoff", QUICK)
         return publish(self.folder, event, self.checkout, self.place.keys, self.progress.append, **options)
 
@@ -146,6 +148,9 @@ def make_run(
     padding: int = 0,
     lock_note: str = "",
     branch: str = "main",
+    event: Event = PUSH,
+    platform: str = "any",
+    metadata: str = "",
     settings: Mapping[str, Any] = {},
     inputs: Mapping[str, str] | None = None,
     **entry: Any,
@@ -166,7 +171,7 @@ def make_run(
     publication = plan_publication(
         Publish.model_validate(entry | {"latest": latest and place.root + latest}), values, ""
     )
-    origin = {"event": "push", "ref": PUSH.ref, "commit": source.commit, "source": source, "branch": branch}
+    origin = {"event": "push", "ref": event.ref, "commit": source.commit, "source": source, "branch": branch}
     Plan(
         **origin,
         matrix_file="wheelgrid.toml",
@@ -177,8 +182,8 @@ def make_run(
     ).write(folder.plan_file)
     Lock(cells={}, notes=[lock_note]).write(folder.lock_file)
     for cell in planned:
-        path = folder.cell_folder(cell.id) / wheel_name(expand(version, cell), package)
-        make_wheel(path, expand(content, cell), padding)
+        path = folder.cell_folder(cell.id) / wheel_name(expand(version, cell), package, platform)
+        make_wheel(path, expand(content, cell), padding, metadata)
         key = sha256_of_value([cell.id, path.name])
         record = CellRecord(
             **origin,
@@ -197,4 +202,4 @@ def make_run(
             settings=cell.settings,
         )
         folder.write_record(record)
-    return Run(folder, checkout, place)
+    return Run(folder, checkout, place, event)
