@@ -29,6 +29,7 @@ _MODULES = {
     "nightly": ("nightly",),
     "replays": ("repro", "bisect"),
     "tools": ("audit", "report", "pin", "gc", "schema", "completion"),
+    "diff": ("diff",),
     "init": ("init",),
     "doctor": ("doctor",),
 }

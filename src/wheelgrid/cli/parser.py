@@ -96,6 +96,15 @@ COMMANDS: dict[str, tuple[str, str, dict[str, dict[str, Any]]]] = {
             "--waive": _option("let a finding through", action="append", default=[], metavar="CODE"),
         },
     ),
+    "diff": (
+        "show what differs between two wheels or two runs: kernels, files, symbols; needs no GPU",
+        "old/ops-1.0-cp312-cp312-linux_x86_64.whl new/ops-1.1-cp312-cp312-linux_x86_64.whl",
+        {
+            "old": _option("a wheel or a run folder", type=Path, metavar="OLD"),
+            "new": _option("another of the same kind", type=Path, metavar="NEW"),
+            "--all": _switch("list every template and file, not only the first"),
+        },
+    ),
     "repro": (
         "replay a cell from its record",
         "run/cells/cu130-py312-x86_64/cell.json --worktree tests/test_rope.py::test_odd_width",

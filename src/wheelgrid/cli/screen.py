@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 from wheelgrid.base.errors import WheelgridError
+from wheelgrid.base.jsonlines import json_lines
 from wheelgrid.base.secrets import Redactor
 from wheelgrid.base.words import duration, listing
 from wheelgrid.cli import github
@@ -99,6 +100,13 @@ class Screen:
         if self.as_json:
             self._answered = True
             print(self._redact(json.dumps(value, indent=2, default=str)), flush=True)
+
+    def answer_at_length(self, value: Mapping[str, object]) -> None:
+        """Prints the one JSON value piece by piece, where its members may be long iterators."""
+        if self.as_json:
+            self._answered = True
+            sys.stdout.writelines(map(self._redact, json_lines(value)))
+            sys.stdout.flush()
 
     def error(self, error: WheelgridError) -> None:
         """Prints the error that ends the command."""

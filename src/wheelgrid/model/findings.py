@@ -4,6 +4,7 @@ import glob
 import json
 from typing import Literal
 
+from wheelgrid.model.comparison import Comparison
 from wheelgrid.model.stored import Value
 
 # Each stable code, and whether it fails the wheel or only warns.
@@ -11,6 +12,10 @@ CODES: dict[str, Literal["error", "warning"]] = {
     "no-kernels": "error",
     "gpu-arch-missing": "error",
     "library-archs-unmatched": "error",
+    "kernel-arch-missing": "error",
+    "budget-size": "error",
+    "budget-growth": "error",
+    "budget-spills": "error",
     "cuda-major": "error",
     "undefined-symbol": "error",
     "cxx-abi": "error",
@@ -37,6 +42,8 @@ CODES: dict[str, Literal["error", "warning"]] = {
     "module-broken": "error",
     "data-missing": "error",
     "file-conflict": "error",
+    "kernel-archs-unmatched": "warning",
+    "budget-unchecked": "warning",
     "native-cpu": "warning",
     "origin-unknown": "warning",
     "framework-cuda": "warning",
@@ -64,6 +71,7 @@ _SOUND_IF = {
     "origin-unknown": "the build compiles it from this commit",
     "native-cpu": "its users have the builder's CPU",
     "framework-cuda": "that is intended",
+    "budget-spills": "the kernel is faster that way",
 }
 
 
@@ -89,6 +97,10 @@ class AuditResult(Value):
     findings: tuple[Finding, ...] = ()
     # For each library that holds GPU code, its targets: sm_80, sm_90a, compute_90.
     gpu_code: dict[str, tuple[str, ...]] = {}
+    # The wheel's, in bytes.
+    size: int | None = None
+    comparison: Comparison | None = None
+    why_no_comparison: str | None = None
 
     @property
     def errors(self) -> tuple[Finding, ...]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from wheelgrid.model.config.budget import Budget
 from wheelgrid.model.config.settings import Waiver
 from wheelgrid.model.findings import Finding
 
@@ -27,6 +28,12 @@ class Expectation:
     framework_site: Path | None = None
     # For a glob, the fewer architectures that the matching libraries serve.
     library_archs: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # The same for kernels. With this, even if it is empty, any other kernel that lacks an architecture is an error.
+    kernel_archs: Mapping[str, tuple[str, ...]] | None = None
+    budget: Budget = field(default_factory=Budget)
+    # The wheel to compare with, and what it is; or why there is none, if one was called for.
+    base: Path | None = None
+    about_base: str | None = None
     # A string is "code" or "code:glob".
     waive: tuple[str | Waiver, ...] = ()
     # What was found before the audit, by the build. Waivers apply to it too.

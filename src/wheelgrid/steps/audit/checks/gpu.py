@@ -26,7 +26,7 @@ def check_gpu(wheel: Contents, expectation: Expectation) -> Iterator[Finding]:
     yield from _check_library_archs(wheel, expectation)
     loose: dict[str, None] = {}
     for member, code in wheel.gpu_code.items():
-        required = _required_archs(member, expectation)
+        required = required_archs(member, expectation)
         if member not in wheel.libraries:
             loose |= dict.fromkeys(code.targets)
         elif code.targets and (missing := _missing(required, code.targets)):
@@ -46,31 +46,38 @@ def _check_library_archs(wheel: Contents, expectation: Expectation) -> Iterator[
             yield finding("library-archs-unmatched", message, glob)
         elif not any(member in wheel.gpu_code and wheel.gpu_code[member].targets for member in members):
             for member in members:
-                if missing := _missing(_required_archs(member, expectation), ()):
+                if missing := _missing(required_archs(member, expectation), ()):
                     yield finding("gpu-arch-missing", f"{member} has {missing}", member)
 
 
-def _required_archs(member: str, expectation: Expectation) -> Sequence[str]:
+def required_archs(member: str, expectation: Expectation) -> Sequence[str]:
+    """Returns the architectures that a library must have."""
     matches = [archs for glob, archs in expectation.library_archs.items() if member_matches(member, glob)]
-    if not matches:
-        return expectation.gpu_archs
-    # A pull request may build fewer architectures than the library can serve.
-    asked = {_capability(arch) for arch in expectation.gpu_archs}
-    return [arch for arch in matches[-1] if not asked or _capability(arch) in asked]
+    return narrowed(matches[-1], expectation.gpu_archs) if matches else expectation.gpu_archs
+
+
+def narrowed(declared: Sequence[str], asked: Sequence[str]) -> list[str]:
+    """Returns those of the declared architectures that this build asked for: a pull request may build fewer."""
+    capabilities = set(map(_capability, asked))
+    return [arch for arch in declared if not asked or _capability(arch) in capabilities]
 
 
 def _capability(gpu_arch: str) -> str:
     return gpu_arch.removesuffix("+PTX").rstrip("af")
 
 
-def _missing(gpu_archs: Sequence[str], found: Sequence[str]) -> str | None:
-    missing = [
+def missing_targets(gpu_archs: Sequence[str], found: Sequence[str]) -> list[str]:
+    """Returns the targets that these architectures ask for, and that none of `found` serves."""
+    return [
         target
         for arch in gpu_archs
         for target in gpu_targets(arch)
         if not any(_serves(present, target, _capability(arch)) for present in found)
     ]
-    if not missing:
+
+
+def _missing(gpu_archs: Sequence[str], found: Sequence[str]) -> str | None:
+    if not (missing := missing_targets(gpu_archs, found)):
         return None
     return f"no kernels for {', '.join(dict.fromkeys(missing))}; found {', '.join(found) or 'none'}."
 

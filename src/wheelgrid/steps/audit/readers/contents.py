@@ -35,8 +35,17 @@ MAX_SCRIPT_BYTES = 1_000_000
 HASHES = ("sha256", "sha384", "sha512", "sha3_256", "sha3_384", "sha3_512", "blake2b", "blake2s")
 
 
+class File(NamedTuple):
+    size: int
+    packed: int
+    crc: int
+
+
 @dataclass(frozen=True)
 class Contents:
+    filename: str
+    size: int
+    files: dict[str, File]
     # These three come from the file name.
     name: str
     version: Version
@@ -87,8 +96,10 @@ class _Found(NamedTuple):
     script: Script | None = None
 
 
-def read_wheel(path: Path, python: str | None = None) -> Contents:
-    """Reads the wheel, and its Python files by the grammar of `python`."""
+def read_wheel(
+    path: Path, python: str | None = None, seen: fatbin.SeenImages | None = None, *, scripts: bool = True
+) -> Contents:
+    """Reads the wheel, its Python files by the grammar of `python` and, given `seen`, every kernel."""
     with open_wheel(path) as archive:
         try:
             name, version, _, tags = parse_wheel_filename(path.name)
@@ -105,9 +116,12 @@ def read_wheel(path: Path, python: str | None = None) -> Contents:
         record = _read_record(archive, f"{dist_info}/RECORD")
         entry_file = f"{dist_info}/entry_points.txt"
         entry_points = _read_text(archive, entry_file) if entry_file in names else ""
-        results = map_members(lambda member: _read_member(archive, member, record, python), members)
+        results = map_members(lambda member: _read_member(archive, member, record, python, seen, scripts), members)
     by_member = {member: found for member, (_, found) in zip(names, results, strict=True)}
     return Contents(
+        filename=path.name,
+        size=path.stat().st_size,
+        files={member.filename: File(member.file_size, member.compress_size, member.CRC) for member in members},
         name=name,
         version=version,
         tags=tags,
@@ -172,7 +186,12 @@ def read_requirements(lines: Iterable[str]) -> tuple[Requirement, ...]:
 
 
 def _read_member(
-    archive: zipfile.ZipFile, member: zipfile.ZipInfo, record: dict[str, str], python: str | None
+    archive: zipfile.ZipFile,
+    member: zipfile.ZipInfo,
+    record: dict[str, str],
+    python: str | None,
+    seen: fatbin.SeenImages | None,
+    scripts: bool,
 ) -> tuple[str, _Found]:
     recorded = record.get(member.filename, "").partition("=")[0]
     digest = hashlib.new(recorded if recorded in HASHES else "sha256")
@@ -188,10 +207,10 @@ def _read_member(
     if first.startswith((elf.MAGIC, fatbin.MAGIC)) or member.filename.endswith(".ptx"):
         with unpacked(chain([first], content), member.file_size) as file:
             try:
-                found = _read_binary(file)
+                found = _read_binary(file, seen)
             except MalformedError as error:
                 found = _Found(problem=str(error))
-    elif member.filename.endswith(".py") and member.file_size <= MAX_SCRIPT_BYTES:
+    elif scripts and member.filename.endswith(".py") and member.file_size <= MAX_SCRIPT_BYTES:
         found = _Found(script=read_script(b"".join([first, *content]), installed_path(member.filename), python))
     elif member.filename.endswith(".so") and not _stands_for_a_link(member.filename, first):
         found = _Found(problem="it is not an ELF file")
@@ -205,14 +224,15 @@ def _stands_for_a_link(name: str, start: bytes) -> bool:
     return b".so" in start and b"\0" not in start and not re.search(r"\.(abi3|cpython-[^./]+)\.so$", name)
 
 
-def _read_binary(file: Window) -> _Found:
+def _read_binary(file: Window, seen: fatbin.SeenImages | None) -> _Found:
+    kernels = seen is not None
     if file.head(4) == fatbin.MAGIC:
-        return _Found(gpu_code=fatbin.read_fatbins(file))
+        return _Found(gpu_code=fatbin.read_fatbins(file, None, seen))
     if file.head(4) != elf.MAGIC:
-        return _Found(gpu_code=fatbin.read_ptx_file(file))
+        return _Found(gpu_code=fatbin.read_ptx_file(file, kernels=kernels))
     binary = elf.Elf(file)
     if binary.machine in elf.GPU_MACHINES:
-        return _Found(gpu_code=fatbin.read_cubin_file(binary) if binary.machine == "cuda" else None)
+        return _Found(gpu_code=fatbin.read_cubin_file(binary, kernels=kernels) if binary.machine == "cuda" else None)
     section = binary.named(".nv_fatbin")
-    gpu_code = fatbin.read_fatbins(section, binary.named("__nv_relfatbin")) if section else None
+    gpu_code = fatbin.read_fatbins(section, binary.named("__nv_relfatbin"), seen) if section else None
     return _Found(binary.library(), gpu_code)

@@ -15,7 +15,7 @@ _MACHINES = {3: "i686", 21: "ppc64le", 22: "s390x", 40: "armv7l", 62: "x86_64", 
 _MACHINES |= {190: "cuda", 224: "amdgpu", 243: "riscv64"}
 
 _HEADER = struct.Struct("<4xBBxxB7xHHI8xQQI4xHHHH")
-_SECTION = struct.Struct("<II16xQQI20x")
+_SECTION = struct.Struct("<II16xQQII16x")
 _SEGMENT = struct.Struct("<II48x")
 _SYMBOL = struct.Struct("<IBBH16x")
 _DYNAMIC = struct.Struct("<qQ")
@@ -42,6 +42,7 @@ class Section(NamedTuple):
     offset: int
     size: int
     link: int
+    info: int
 
 
 class Version(NamedTuple):
@@ -73,7 +74,7 @@ class Library:
 
 class Elf:
     def __init__(self, file: Window) -> None:
-        self._file = file
+        self._file, self.size = file, file.size
         header = file.unpack(_HEADER, 0, "the ELF header")
         bits, order, self.abi, kind, machine, self.version, self._segment_table, table = header[:8]
         self.flags, self._segment_count, entry_size, count, names = header[8:]
@@ -91,13 +92,13 @@ class Elf:
 
     def _read_sections(self, table: int, count: int, names_index: int) -> list[Section]:
         # Values too large for the header are kept in the first section.
-        *_, long_count, long_index = self._file.unpack(_SECTION, table, "the section table")
+        *_, long_count, long_index, _ = self._file.unpack(_SECTION, table, "the section table")
         count = count or long_count
         names_index = long_index if names_index == _SHN_XINDEX else names_index
         if count > MAX_SECTIONS or names_index >= count:
             raise MalformedError("its section table is damaged")
         rows = list(_rows(self._file.part(table, count * _SECTION.size, "the section table"), _SECTION))
-        _, _, offset, size, _ = rows[names_index]
+        _, _, offset, size, *_ = rows[names_index]
         names = Strings(self._file.part(offset, size, "the table of section names").read())
         return [Section(names.at(name), *rest) for name, *rest in rows]
 

@@ -3,31 +3,40 @@
 NVIDIA does not document the format. The tests compare this reader with cuobjdump.
 """
 
+import hashlib
 import re
 import struct
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import chain
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import lz4.block  # type: ignore[import-untyped]
 import zstandard
 
-from wheelgrid.steps.audit.readers import elf
+from wheelgrid.steps.audit.readers import cubin, elf, ptx
 from wheelgrid.steps.audit.readers.binary import MalformedError, Window
+from wheelgrid.steps.audit.readers.kernels import UNREAD, Kernel
 
 MAGIC = b"\x50\xed\x55\xba"
 # An image larger than this is taken to hold kernels, unopened.
-MAX_IMAGE_BYTES = 32_000_000
-MAX_OPENED_BYTES = 4_000_000_000
+MAX_IMAGE_BYTES = 128_000_000
+# A library's images may unpack to this much, and this many times their size.
+MAX_OPENED_BYTES, MAX_RATIO = 4_000_000_000, 100
+# Threads read a library each, but hold only one image of over this size between them.
+_LARGE_BYTES = 16_000_000
+_ONE_LARGE_IMAGE = threading.Lock()
 
 _CONTAINER = struct.Struct("<4s2xHQ")
 _ENTRY = struct.Struct("<H2xIQI8xI8xQ8xQ")
-_CUDA_NOTE = struct.Struct("<28xH")
 _PTX, _CUBIN = 1, 2
 _LZ4, _ZSTD, _ARCH_SPECIFIC, _FAMILY_SPECIFIC = 0x2000, 0x8000, 0x100000, 0x200000
-_FIRST_ABI_WITH_NOTES = 8
 _CUDA_OF_PTX = {b"7": 11, b"8": 12, b"9": 13}
+
+
+# The kernels of one fat binary, by target. Unless it was linked from relocatable code, that is one source file.
+Unit = dict[str, tuple[Kernel, ...]]
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,9 @@ class GpuCode:
     empty_targets: tuple[str, ...] = ()
     # The major CUDA versions that compiled the first kernels of each target.
     cuda_majors: frozenset[int] = frozenset()
+    # These two are filled only where kernels were asked for. The second holds the PTX of relocatable code.
+    units: tuple[Unit, ...] = ()
+    unlinked: tuple[Unit, ...] = ()
 
 
 class _Entry(NamedTuple):
@@ -50,56 +62,73 @@ class _Entry(NamedTuple):
 class _Image(NamedTuple):
     has_kernels: bool
     cuda_major: int | None = None
+    kernels: tuple[Kernel, ...] = ()
 
 
-def read_fatbins(section: Window, relocatable: Window | None = None) -> GpuCode:
-    """Returns the targets in a library. Of relocatable code (nvcc -rdc) only the PTX counts: the driver links it."""
-    unlinked = _entries(relocatable) if relocatable else ()
+# The images whose kernels have been read, by digest. Two wheels that share one read what is in both only once.
+SeenImages = dict[bytes, _Image]
+
+
+def read_fatbins(section: Window, relocatable: Window | None = None, seen: SeenImages | None = None) -> GpuCode:
+    """Returns the targets in a library and, given `seen`, every kernel.
+
+    Of relocatable code (nvcc -rdc) only the PTX counts: the driver links it.
+    """
     found: dict[str, _Image] = {}
     opened = 0
-    for entry in chain(_entries(section), (entry for entry in unlinked if entry.target.startswith("compute_"))):
-        # One image with kernels settles a target, so most images are never decompressed.
-        if entry.target in found and found[entry.target].has_kernels:
-            continue
-        if entry.size > MAX_IMAGE_BYTES:
-            found[entry.target] = _Image(has_kernels=True)
-            continue
-        opened += entry.size
-        if opened > MAX_OPENED_BYTES:
-            raise MalformedError(f"it holds over {MAX_OPENED_BYTES // 10**9} GB of GPU images with no kernels")
-        data = _decompress(entry)
-        if entry.target.startswith("compute_"):
-            found[entry.target] = _read_ptx(data)
-        elif data.startswith(elf.MAGIC):
-            found[entry.target] = _read_cubin(elf.Elf(Window.of(data)))
-        else:
-            found[entry.target] = _Image(has_kernels=True)
-    return _summary(found)
+
+    def read_unit(entries: Iterable[_Entry]) -> Unit:
+        nonlocal opened
+        unit: Unit = {}
+        for entry in entries:
+            settled = entry.target in found and found[entry.target].has_kernels
+            # One image with kernels settles a target, so for targets alone most images are never decompressed.
+            if settled and seen is None:
+                continue
+            opened += min(entry.size, MAX_IMAGE_BYTES)
+            if opened > MAX_OPENED_BYTES + MAX_RATIO * section.size:
+                raise MalformedError("its GPU images unpack to far more than their size allows")
+            image = _read_entry(entry, seen)
+            found[entry.target] = found[entry.target] if settled else image
+            if image.kernels:
+                unit[entry.target] = unit.get(entry.target, ()) + image.kernels
+        return unit
+
+    units = [read_unit(entries) for entries in _containers(section)]
+    unlinked = [
+        read_unit(entry for entry in entries if entry.target.startswith("compute_"))
+        for entries in (_containers(relocatable) if relocatable else ())
+    ]
+    return replace(_summary(found), units=tuple(filter(None, units)), unlinked=tuple(filter(None, unlinked)))
 
 
-def read_cubin_file(cubin: elf.Elf) -> GpuCode:
+def read_cubin_file(binary: elf.Elf, *, kernels: bool = False) -> GpuCode:
     """Returns the target of a cubin outside any fat binary. Its header has the number, but no suffix."""
-    number = cubin.flags >> 8 if cubin.abi >= _FIRST_ABI_WITH_NOTES else cubin.flags
-    return _summary({f"sm_{number & 0xFF}": _read_cubin(cubin)})
+    return _summary({f"sm_{cubin.number_of(binary)}": _read_cubin(binary, kernels)})
 
 
-def read_ptx_file(file: Window) -> GpuCode:
+def read_ptx_file(file: Window, *, kernels: bool = False) -> GpuCode:
     text = file.head(MAX_IMAGE_BYTES)
     target = re.search(rb"\.target[ \t]+sm_([0-9]{2,3}[af]?)\b", text)
-    return _summary({f"compute_{target[1].decode()}": _read_ptx(text)} if target else {})
+    return _summary({f"compute_{target[1].decode()}": _read_ptx(text, kernels)} if target else {})
+
+
+def in_order(targets: Iterable[str]) -> list[str]:
+    """Returns the targets with SASS before PTX, each by rising number."""
+    return sorted(targets, key=lambda target: (target[0] == "c", len(target.rstrip("af")), target))
 
 
 def _summary(found: dict[str, _Image]) -> GpuCode:
-    # SASS before PTX, each by rising number.
-    ordered = sorted(found, key=lambda target: (target[0] == "c", len(target.rstrip("af")), target))
+    ordered = in_order(found)
     return GpuCode(
         targets=tuple(target for target in ordered if found[target].has_kernels),
         empty_targets=tuple(target for target in ordered if not found[target].has_kernels),
-        cuda_majors=frozenset(major for has_kernels, major in found.values() if has_kernels and major),
+        cuda_majors=frozenset(major for has_kernels, major, _ in found.values() if has_kernels and major),
+        units=tuple({target: image.kernels} for target, image in found.items() if image.kernels),
     )
 
 
-def _entries(section: Window) -> Iterator[_Entry]:
+def _containers(section: Window) -> Iterator[Iterator[_Entry]]:
     offset = 0
     while offset < section.size:
         ahead = section.part(offset, section.size - offset, "a fat binary").head(256)
@@ -109,7 +138,7 @@ def _entries(section: Window) -> Iterator[_Entry]:
         magic, header_size, size = section.unpack(_CONTAINER, offset, "a fat binary")
         if magic != MAGIC or header_size < _CONTAINER.size:
             raise MalformedError(f"its GPU code has no fat binary header at byte {offset}")
-        yield from _container_entries(section.part(offset + header_size, size, "a fat binary"))
+        yield _container_entries(section.part(offset + header_size, size, "a fat binary"))
         offset += header_size + size
 
 
@@ -132,6 +161,28 @@ def _container_entries(container: Window) -> Iterator[_Entry]:
         yield _Entry(target, flags, payload, size)
 
 
+def _read_entry(entry: _Entry, seen: SeenImages | None) -> _Image:
+    if seen is None:
+        return _open(entry, kernels=False) or _Image(has_kernels=True)
+    digest = hashlib.sha256(f"{entry.target} {entry.size}".encode())
+    for offset in range(0, entry.payload.size, _LARGE_BYTES):
+        digest.update(entry.payload.part(offset, min(_LARGE_BYTES, entry.payload.size - offset), "an image").read())
+    if (key := digest.digest()) not in seen:
+        seen[key] = _open(entry, kernels=True) or _Image(True, None, (Kernel(UNREAD, key, entry.size),))
+    return seen[key]
+
+
+def _open(entry: _Entry, *, kernels: bool) -> _Image | None:
+    """None for an image that is too large, or of an unknown kind."""
+    if max(entry.size, entry.payload.size) > (MAX_IMAGE_BYTES if kernels else _LARGE_BYTES):
+        return None
+    with _ONE_LARGE_IMAGE if entry.size > _LARGE_BYTES else nullcontext():
+        data = _decompress(entry)
+        if entry.target.startswith("compute_"):
+            return _read_ptx(data, kernels)
+        return _read_cubin(elf.Elf(Window.of(data)), kernels) if data.startswith(elf.MAGIC) else None
+
+
 def _decompress(entry: _Entry) -> bytes:
     data = entry.payload.read()
     try:
@@ -145,16 +196,12 @@ def _decompress(entry: _Entry) -> bytes:
     return data
 
 
-def _read_ptx(text: bytes) -> _Image:
+def _read_ptx(text: bytes, kernels: bool) -> _Image:
     version = re.search(rb"\.version[ \t]+([0-9]+)\.", text)
-    return _Image(b".entry" in text, _CUDA_OF_PTX.get(version[1]) if version else None)
+    major = _CUDA_OF_PTX.get(version[1]) if version else None
+    return _Image(b".entry" in text, major, ptx.read_kernels(text) if kernels else ())
 
 
-def _read_cubin(cubin: elf.Elf) -> _Image:
-    has_kernels = any(section.name.startswith(".text.") for section in cubin.sections)
-    toolkit = cubin.version
-    if cubin.abi >= _FIRST_ABI_WITH_NOTES:
-        note = cubin.named(".note.nv.cuinfo")
-        toolkit = note.unpack(_CUDA_NOTE, 0, "a cubin's note")[0] if note else 0
-    # 129 stands for 12.9.
-    return _Image(has_kernels, toolkit // 10 if 90 <= toolkit < 300 else None)
+def _read_cubin(binary: elf.Elf, kernels: bool) -> _Image:
+    has_kernels = any(section.name.startswith(".text.") for section in binary.sections)
+    return _Image(has_kernels, cubin.toolkit_of(binary) // 10 or None, cubin.read_kernels(binary) if kernels else ())

@@ -1,0 +1,125 @@
+"""Finding the wheel that a cell's is compared with: its base's, or the last good night's."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+from wheelgrid.base.errors import CellError, ConfigError, InfrastructureError
+from wheelgrid.base.files import sha256_of_file
+from wheelgrid.environment.context import Run
+from wheelgrid.machine.backoff import Backoff
+from wheelgrid.machine.cache.store import Cache
+from wheelgrid.model.basewheel import BaseWheel, keep_base, read_base
+from wheelgrid.model.config.publish import Publication
+from wheelgrid.model.records import Cell, CellRecord
+from wheelgrid.runs.nightly.lastgood import history_folder
+from wheelgrid.source.base import commits_with_same_inputs
+from wheelgrid.storage.published import fetch_last_published
+from wheelgrid.storage.shared_cache import CacheReader, commit_key
+
+_log = logging.getLogger(__name__)
+
+
+def find_base(run: Run, cell: Cell, into: Path) -> BaseWheel | str | None:
+    """Puts the wheel to compare with in a folder. Else returns why there is none, or None if none is called for."""
+    plan = run.plan
+    if run.options.base:
+        return _copy(run.options.base, into)
+    if plan.event == "push":
+        return None
+    if plan.event == "schedule":
+        return _copy(_last_good_folder(run, cell.id), into) or "no earlier night has passed on this host"
+    if not plan.base:
+        return "the base is not known; give --base, in a clone that has it" if plan.event == "pr" else None
+    commits = commits_with_same_inputs(run.checkout, plan.base, cell.settings.package.inputs)
+    keys = [commit_key(commit, cell.id, cell.settings.package.path) for commit in commits]
+    into.mkdir(parents=True, exist_ok=True)
+    for place, wheels in (
+        ("the cache", _from_cache(run.machine.cache, keys)),
+        ("the shared cache", _from_shared_cache(run, keys, into)),
+        ("the index", _from_indexes(run, cell, commits, into)),
+    ):
+        wheel = next(wheels, None)
+        _log.debug("%s: the wheel of base %s is %sin %s", cell.id, plan.base, "" if wheel else "not ", place)
+        if wheel:
+            return keep_base(wheel, f"base {plan.base[:10]}, from {place}", into)
+    return f"no cache and no index has the wheel of base {plan.base[:10]}"
+
+
+def note_wheel(run: Run, record: CellRecord) -> None:
+    """Notes where a clean commit's wheel is, for the changes that will have this commit as their base."""
+    if (wheel := record.wheel) and wheel.key and record.source.clean and run.plan.matrix_file:
+        key = commit_key(record.commit, record.id, record.settings.package.path)
+        run.machine.cache.remember(f"wheel-{key}", [wheel.key, wheel.sha256, str(run.folder.wheel_file(record))])
+
+
+def keep_last_good(run: Run, record: CellRecord) -> None:
+    """Keeps the wheel of a night that passed. Its run folder may be gone by the time that a night fails."""
+    if run.plan.event == "schedule" and record.status == "passed":
+        framework = f", {record.framework.name} {record.framework.version}" if record.framework else ""
+        what = f"the last good night (commit {record.commit[:10]}{framework})"
+        try:
+            keep_base(run.folder.wheel_file(record), what, _last_good_folder(run, record.id))
+        except OSError as error:
+            _log.debug("%s: the last good wheel was not kept: %s", record.id, error)
+
+
+def _last_good_folder(run: Run, cell_id: str) -> Path:
+    return history_folder(run.machine.environ, run.checkout, run.plan.matrix_file) / "last-good" / cell_id
+
+
+def _copy(folder: Path, into: Path) -> BaseWheel | None:
+    base = read_base(folder)
+    return keep_base(folder / base.name, base.what, into) if base else None
+
+
+def _from_cache(cache: Cache, keys: list[str]) -> Iterator[Path]:
+    # A push's own scope comes first, since no pull request can write there.
+    for scope in reversed(cache.readable):
+        for fact in (scope.recall(f"wheel-{key}") for key in keys):
+            match fact:
+                case [str(key), str(sha256), str(in_run_folder)]:
+                    entry = scope.find("wheels", key)
+                    for path in filter(None, (entry and entry / Path(in_run_folder).name, Path(in_run_folder))):
+                        if path.is_file() and sha256_of_file(path) == sha256:
+                            yield path
+
+
+def _from_shared_cache(run: Run, keys: list[str], into: Path) -> Iterator[Path]:
+    if run.plan.shared_cache:
+        reader = CacheReader(run.plan.shared_cache, run.machine.transfer_environ, _brief(run), run.machine.emit)
+        yield from (into / wheel.name for key in keys if (wheel := reader.fetch_wheel_of_commit(key, into)))
+
+
+def _from_indexes(run: Run, cell: Cell, commits: list[str], into: Path) -> Iterator[Path]:
+    machine = run.machine
+    for publication in (p for entry in run.plan.publications for p in _as_the_base_published(run, entry, cell.id)):
+        try:
+            yield fetch_last_published(
+                publication,
+                cell,
+                machine.transfer_environ,
+                into,
+                backoff=_brief(run),
+                emit=machine.emit,
+                commits=commits,
+            )
+        except (CellError, ConfigError, InfrastructureError) as error:
+            _log.debug("%s: %s", cell.id, error.problem)
+
+
+def _as_the_base_published(run: Run, publication: Publication, cell_id: str) -> Iterator[Publication]:
+    """The plan filled in this change's commit and branch, where the base was published under its own."""
+    plan, entry = run.plan, publication.entry
+    if not (url := publication.to.get(cell_id)):
+        return
+    url = url.replace(plan.commit, plan.base or "") if "{commit}" in entry.to else url
+    before, found, after = url.rpartition(plan.branch)
+    branches = [branch for branch in entry.branches if not set(branch) & set("*?[")]
+    for to in [before + branch + after for branch in branches] if found and "{branch}" in entry.to else [url]:
+        yield publication.changed(to={cell_id: to}, latest={})
+
+
+def _brief(run: Run) -> Backoff:
+    """A run can do without its base, so it does not wait long for it."""
+    return Backoff(attempts=2, stop=run.machine.stop)

@@ -1,0 +1,72 @@
+"""What cubins and PTX say of a kernel, and what must not count: its file's path, its line and nvcc's module id."""
+
+import hashlib
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypeVar
+
+# Stands for all that is in an image which cannot be opened.
+UNREAD = "(an image that was not read)"
+
+# A module id holds a hash of the file's path, the length of its name, its name, and a hash of its first symbol.
+_MODULE_ID = re.compile(r"_(GLOBAL__N|INTERNAL)_(_?(?:[0-9a-f]{8}_)?([0-9]{1,3})_)?")
+_STATIC_PREFIX = re.compile(r"__nv_static_([0-9]{1,3})_")
+_PLAIN = {"GLOBAL__N": "12_GLOBAL__N_1", "INTERNAL": "9_INTERNAL"}
+
+K = TypeVar("K")
+
+
+class Kernel(NamedTuple):
+    """One kernel for one target. Sizes are in bytes. PTX has only `code`, the length of its text."""
+
+    name: str
+    digest: bytes
+    code: int
+    registers: int | None = None
+    shared: int | None = None
+    constant: int | None = None
+    stack: int | None = None
+    # Stored and loaded together. None also where the compiler is too old to mark spills.
+    spills: int | None = None
+
+
+def digest_of(*parts: bytes) -> bytes:
+    """Returns a short digest of the parts."""
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.digest()[:12]
+
+
+def with_callees(function: K, digests: Mapping[K, bytes], calls: Mapping[K, Iterable[K]]) -> bytes:
+    """Returns a digest of the function and of all that it reaches among `digests`."""
+    reached = [function]
+    seen = {function}
+    for caller in reached:
+        fresh = {callee for callee in calls.get(caller, ()) if callee in digests} - seen
+        seen |= fresh
+        reached += fresh
+    return digest_of(digests[function], *sorted(digests[callee] for callee in reached[1:]))
+
+
+def stable_name(name: str) -> str:
+    """Returns a mangled name without nvcc's module ids. Every target repeats it, so it is interned."""
+    return sys.intern(without_module_ids(name))
+
+
+def without_module_ids(text: str) -> str:
+    """Returns the text with one fixed spelling for every anonymous namespace and every static name."""
+    pieces, done = [], 0
+    for match in _MODULE_ID.finditer(text) if "_GLOBAL__N" in text or "_INTERNAL_" in text else ():
+        start = match.start()
+        least = len(match[0]) + int(match[3] or 0)
+        # The id's length stands before it, perhaps right after a name that ends in a digit.
+        for digits in (text[max(start - width, 0) : start] for width in (2, 3)):
+            if match[2] and start > done and digits.isascii() and digits.isdigit() and int(digits) >= least:
+                pieces += [text[done : start - len(digits)], _PLAIN[match[1]]]
+                done = start + int(digits)
+                break
+    text = "".join([*pieces, text[done:]])
+    first, *rest = _STATIC_PREFIX.split(text)
+    return first + "".join(after[int(length) + 1 :] for length, after in zip(rest[::2], rest[1::2], strict=True))
