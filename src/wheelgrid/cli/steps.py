@@ -51,6 +51,7 @@ def lock(arguments: Namespace, request: Request, screen: Screen) -> int:
     """Locks a run, and lists what was chosen."""
     planned = plan_run(request)
     locked = flow.lock_only(planned)
+    planned = flow.as_locked(planned, locked)
     screen.end_progress()
     cells = {cell_id: locked.cells[cell_id] for cell_id in planned.selected}
     rows = [
@@ -94,9 +95,9 @@ def publish(arguments: Namespace, request: Request, screen: Screen) -> int:
     event = detect_event(request.environ, request.event, request.ref)
     if arguments.dry_run:
         planned = _run_to_rehearse(request)
-    elif event.kind != "push":
+    elif event.why_not_a_push:
         raise PublishRefusedError(
-            f"Only a push uploads, and this is a {event.kind} run.",
+            event.why_not_a_push,
             "`wheelgrid publish --dry-run` lists what a push would write.",
         )
     else:

@@ -45,6 +45,7 @@ CODES: dict[str, Literal["error", "warning"]] = {
     "kernel-archs-unmatched": "warning",
     "budget-unchecked": "warning",
     "native-cpu": "warning",
+    "gil-enabled": "warning",
     "origin-unknown": "warning",
     "framework-cuda": "warning",
     "symbols-unchecked": "warning",

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import htpy as h
 
+from wheelgrid.model.axes import python_version
 from wheelgrid.report.entries import NOT_SELECTED, Entry
 from wheelgrid.report.markup import status_class, table
 
@@ -13,8 +14,9 @@ def grid(entries: Sequence[Entry]) -> h.Element:
     rows: dict[str, dict[str, Entry]] = {}
     for entry in entries:
         cell = entry.cell
-        rows.setdefault(" ".join(filter(None, (cell.cuda, cell.arch, cell.flavor))), {})[cell.python] = entry
-    pythons = sorted({entry.cell.python for entry in entries}, key=lambda python: (len(python), python))
+        framework = cell.framework_axis and f"{cell.settings.framework.package} {cell.framework_axis}"
+        rows.setdefault(" ".join(filter(None, (cell.cuda, cell.arch, cell.flavor, framework))), {})[cell.python] = entry
+    pythons = sorted({entry.cell.python for entry in entries}, key=lambda python: (python_version(python), python))
     body = ([name, *(_tile(row[p]) if p in row else None for p in pythons)] for name, row in rows.items())
     return table([None, *(f"Python {python}" for python in pythons)], body, "grid")
 

@@ -119,7 +119,11 @@ def _test_published(planned: Planned) -> flow.Outcome:
     records: dict[str, CellRecord] = {}
     with machine.cache.scratch() as scratch:
         for cell in planned.cells:
-            offering = [p for p in plan.publications if cell.id in p.to and (p.latest or "{commit}" not in p.entry.to)]
+            offering = [
+                p
+                for p in plan.publications
+                if cell.id in p.to and p.entry.kind == "bucket" and (p.latest or "{commit}" not in p.entry.to)
+            ]
             try:
                 if offering:
                     (scratch / cell.id).mkdir()
@@ -132,7 +136,7 @@ def _test_published(planned: Planned) -> flow.Outcome:
                         emit=machine.emit,
                     )
                 else:
-                    reason = "no [[publish]] entry keeps a latest wheel for it"
+                    reason = "no [[publish]] entry keeps a latest wheel for it in a bucket"
                     records[cell.id] = start_record(planned.folder, plan, cell, status="skipped", reason=reason)
             except (CellError, InfrastructureError) as error:
                 records[cell.id] = start_record(planned.folder, plan, cell, step="build", **verdict_on(error, machine))

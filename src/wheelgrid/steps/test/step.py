@@ -12,6 +12,7 @@ from wheelgrid.machine.gpus import DriverError, Gpu, usable_gpus
 from wheelgrid.machine.retries import with_retries
 from wheelgrid.machine.steplog import StepLog
 from wheelgrid.model.records import Cell, CellRecord, Pin, Status, SuiteResult
+from wheelgrid.steps.test.gil import with_gil_findings
 from wheelgrid.steps.test.outcomes import count, junit_xml
 from wheelgrid.steps.test.suite import SuiteRun, run_suite
 
@@ -60,6 +61,7 @@ def test_wheel(run: Run, cell: Cell, record: CellRecord, framework: Pin | None, 
     write_atomically(
         folder / "junit.xml", junit_xml({name: ran.outcomes for name, ran in runs.items() if ran.outcomes})
     )
+    record = with_gil_findings(record, wheel, folder / "test.log", run.machine.emit)
     status, why = _verdict(run, cell, runs)
     return record.changed(
         status=status,

@@ -9,7 +9,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.tags import compatible_tags, cpython_tags
 
 from wheelgrid.base.words import listing
-from wheelgrid.model.axes import python_tag
+from wheelgrid.model.axes import python_abi, python_tag, python_version
 from wheelgrid.model.findings import Finding, finding
 from wheelgrid.steps.audit.expectation import Expectation
 from wheelgrid.steps.audit.known import is_python_symbol, is_system
@@ -100,9 +100,9 @@ def _without_parameters(name: str) -> str:
 
 
 def _check_installs_on(wheel: Contents, python: str) -> Iterator[Finding]:
-    version, interpreter = tuple(map(int, python.split("."))), python_tag(python)
+    version, interpreter = python_version(python), python_tag(python)
     accepted = {
-        *cpython_tags(version, [interpreter], _platforms(wheel)),
+        *cpython_tags(version, [python_abi(python)], _platforms(wheel)),
         *compatible_tags(version, interpreter, _platforms(wheel)),
     }
     if not accepted & wheel.tags:
@@ -166,7 +166,7 @@ def _check_modules(wheel: Contents, python: str | None) -> Iterator[Finding]:
         if match := _MODULE.fullmatch(member):
             modules[match[1]][f"cp{match[2]}" if match[2] else None] = member
     exact = _exact_abis(wheel)
-    required = exact or ({python_tag(python)} if python else set())
+    required = exact or ({python_abi(python)} if python else set())
     for files in modules.values():
         # A wheel for many Pythons may carry a file for each; a single one cannot serve them all.
         if None not in files and (required - files.keys() or (not exact and len(files) == 1)):
