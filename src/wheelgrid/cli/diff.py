@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from wheelgrid.steps.audit.diff.wheels import Diff
 
 KERNEL_HEADER = ("kernel", "change", "arch", *RESOURCES)
-_GROUPS_SHOWN, _FILES_SHOWN, _NAME_WIDTH = 15, 5, 60
+_GROUPS_SHOWN, _FILES_SHOWN, _NAME_WIDTH = 15, 5, 48
 
 
 def diff(arguments: Namespace, request: Request, screen: Screen) -> int:
@@ -80,7 +80,11 @@ def _lists_of_all(diffs: Mapping[str, "Diff"]) -> dict[str, Iterator[dict[str, A
 
 def kernel_row(group: KernelGroup) -> list[str]:
     """Returns a group's row under KERNEL_HEADER. The figures are those of its worst instance and architecture."""
-    title = group.title if len(group.title) <= _NAME_WIDTH else f"...{group.title[3 - _NAME_WIDTH :]}"
+    title = group.title
+    # Namespaces give way first.
+    while len(title) > _NAME_WIDTH and "::" in title:
+        title = title.partition("::")[2]
+    title = title if len(title) <= 2 * _NAME_WIDTH else f"...{title[-2 * _NAME_WIDTH :]}"
     arch = group.arch + (f" +{len(group.archs) - 1}" if len(group.archs) > 1 else "")
     return [title, group.change, arch, *map(group.figure, RESOURCES)]
 

@@ -24,7 +24,11 @@ def _escape(text: str, special: str) -> str:
 
 
 def add_summary(
-    environ: Mapping[str, str], header: Sequence[str], rows: Sequence[Sequence[str]], details: Sequence[str]
+    environ: Mapping[str, str],
+    header: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    details: Sequence[str],
+    title: str = "",
 ) -> None:
     """Adds a table to the job summary, as HTML on one line, so that nothing in it is read as Markdown."""
 
@@ -32,10 +36,9 @@ def add_summary(
         return "".join(f"<{tag}>{html.escape(text).replace(chr(10), '&#10;')}</{tag}>" for text in texts)
 
     body = "".join(f"<tr>{tagged('td', row)}</tr>" for row in rows)
+    table = f"<table><tr>{tagged('th', header)}</tr>{body}</table>" if rows else ""
     _append(
-        environ,
-        "GITHUB_STEP_SUMMARY",
-        f"<table><tr>{tagged('th', header)}</tr>{body}</table>{tagged('pre', details)}\n\n",
+        environ, "GITHUB_STEP_SUMMARY", f"{tagged('p', [title] if title else [])}{table}{tagged('pre', details)}\n\n"
     )
 
 

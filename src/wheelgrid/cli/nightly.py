@@ -24,7 +24,8 @@ def nightly(arguments: Namespace, request: Request, screen: Screen) -> int:
         screen.say(
             (trend.kind.capitalize(), "green" if trend.kind == "fixed" else "bold red"), f": {trend.cell}{since}"
         )
-        screen.say(f"  {trend.describe_changes()}")
+        for line in filter(None, (trend.describe_changes(), trend.kernels)):
+            screen.say(f"  {line}")
     if not news:
         screen.say("No cell has turned red or green since the last night.")
     for warning in warnings:

@@ -6,11 +6,14 @@ from typing import Any
 
 from wheelgrid.base.words import duration
 from wheelgrid.cli import github
+from wheelgrid.cli.diff import KERNEL_HEADER, kernel_row
 from wheelgrid.cli.screen import Screen
+from wheelgrid.model.comparison import Comparison
 from wheelgrid.model.records import CellRecord
 from wheelgrid.runs.flow import Outcome
 
 _HEADER = ("cell", "status", "time", "wheel", "tests")
+_GROUPS_SHOWN = 8
 
 
 def show_outcome(screen: Screen, outcome: Outcome) -> None:
@@ -19,9 +22,11 @@ def show_outcome(screen: Screen, outcome: Outcome) -> None:
     rows = [_row(record) for record in outcome.records]
     screen.say()
     screen.table(_HEADER, rows)
-    remarks = _remarks(outcome)
-    if remarks:
+    remarks, compared = _remarks(outcome), _comparisons(outcome)
+    if remarks or compared:
         screen.say()
+    for line in compared:
+        screen.say(line)
     for remark in remarks:
         screen.say((remark, "yellow"))
     failures = []
@@ -38,6 +43,24 @@ def show_outcome(screen: Screen, outcome: Outcome) -> None:
     screen.say(f"Cells: {', '.join(f'{n} {status}' for status, n in counts.items())}.")
     screen.say(f"Run folder: {outcome.planned.folder.path}")
     github.add_summary(screen.environ, _HEADER, rows, [*remarks, *failures])
+    for line, found in compared.items():
+        more = [f"and {n:,} more, in the report"] if (n := found.group_count - _GROUPS_SHOWN) > 0 else []
+        rows = [kernel_row(group) for group in found.groups[:_GROUPS_SHOWN]]
+        github.add_summary(screen.environ, KERNEL_HEADER, rows, [*more, *found.interface], line)
+
+
+def _comparisons(outcome: Outcome) -> dict[str, Comparison]:
+    """One line for all the cells in which the same kernels changed, told of the one whose wheel grew most."""
+    alike: dict[object, list[tuple[str, Comparison]]] = defaultdict(list)
+    for record in outcome.records:
+        if found := record.audit and record.audit.comparison:
+            alike[found.of_kernels, tuple(group.template for group in found.groups)].append((record.id, found))
+    lines = {}
+    for cells in alike.values():
+        cell, found = max(cells, key=lambda pair: pair[1].new.size - pair[1].old.size)
+        others = f" and {len(cells) - 1} more" if len(cells) > 1 else ""
+        lines[f"{cell}{others} against {found.against}: {found.headline}."] = found
+    return lines
 
 
 def outcome_as_json(outcome: Outcome) -> dict[str, Any]:
@@ -77,10 +100,14 @@ def _remarks(outcome: Outcome) -> list[str]:
         for name, suite in record.suites.items():
             if suite.status == "not run" and record.status != "untested":
                 remarks.append(f"Suite {name} was not run: {' '.join((suite.reason or '').split()).rstrip('.')}")
+            elif suite.status == "passed" and suite.reason:
+                remarks.append(f"Suite {name}: {suite.reason.rstrip('.')}")
             remarks += [f"Flaky, passed only on a retry: {test}" for test in suite.flaky_tests]
         has_kernels = record.audit and record.audit.gpu_code
         if record.status in ("passed", "untested") and has_kernels and not any(s.gpus for s in record.suites.values()):
             remarks.append("The CUDA kernels were compiled and audited, but not run on a GPU")
+        if record.audit and record.audit.why_no_comparison:
+            remarks.append(f"The wheel was not compared, since {record.audit.why_no_comparison}")
         findings = record.audit.findings if record.audit else ()
         remarks += [f"Audit warning {f.code}: {f.message}".rstrip(".") for f in findings if f.severity == "warning"]
         for remark in dict.fromkeys(remarks):

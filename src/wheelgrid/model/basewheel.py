@@ -15,7 +15,7 @@ _NOTE = "base.json"
 class BaseWheel(Document):
     name: FileName
     sha256: Sha256
-    # Such as "base 0558d8d123, from the cache".
+    # Such as "base 0558d8d123 (from the cache)".
     what: str
 
 

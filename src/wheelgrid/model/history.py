@@ -8,6 +8,7 @@ from typing import Literal
 
 from pydantic import AwareDatetime
 
+from wheelgrid.base.words import listing
 from wheelgrid.model.records import CellRecord, FrameworkIdentity, Lock, Status
 from wheelgrid.model.stored import Document, Value
 
@@ -30,6 +31,10 @@ class NightCell(Value):
     published: str | None = None
     # What the last good framework said of a failure, if it was asked.
     blame: str | None = None
+    # The wheel's, in bytes.
+    size: int | None = None
+    # A sentence on whether any kernel differs from the last good night's.
+    kernels: str | None = None
 
 
 class Night(Value):
@@ -53,6 +58,8 @@ class Trend:
     cause: str | None
     # Against the last green night; for a fixed cell, against the last red one. None if there is none.
     changes: tuple[str, ...] | None
+    # For a failing cell: whether any kernel changed, which tells where to look.
+    kernels: str | None = None
 
     def describe_changes(self) -> str:
         """A sentence on what has changed since the cell last had the other verdict."""
@@ -87,7 +94,19 @@ def night_cell(record: CellRecord, lock: Lock | None, blame: str | None = None) 
         all_dependencies=bool(record.dependencies),
         published=f"{wheel.name} ({wheel.sha256[:10]})" if wheel and wheel.key is None else None,
         blame=blame,
+        size=record.audit.size if record.audit else None,
+        kernels=_about_kernels(record),
     )
+
+
+def _about_kernels(record: CellRecord) -> str | None:
+    if not (found := record.audit.comparison if record.audit else None):
+        why = record.audit.why_no_comparison if record.audit else "there is no audited wheel"
+        return f"The kernels were not compared: {why}." if why and record.settings.cuda != "cpu" else None
+    if found.groups:
+        names = listing(dict.fromkeys(group.template for group in found.groups), 3)
+        return f"Since the last good night, {found.of_kernels}: {names}."
+    return "No kernel changed since the last good night, so look outside the GPU code." if found.new.kernels else None
 
 
 def trends(nights: Sequence[Night]) -> Iterator[Trend]:
@@ -100,7 +119,7 @@ def trends(nights: Sequence[Night]) -> Iterator[Trend]:
         since = red[0][0] if red else nights[-1].started
         if now.status == "failed":
             changes = what_changed(earlier[green][1], now) if green >= 0 else None
-            yield Trend(cell_id, "still failing" if red else "newly failing", since, now.cause, changes)
+            yield Trend(cell_id, "still failing" if red else "newly failing", since, now.cause, changes, now.kernels)
         elif now.status == "passed" and red:
             yield Trend(cell_id, "fixed", since, None, what_changed(red[-1][1], now))
 

@@ -40,10 +40,10 @@ def history_by_night(nights: Sequence[Night]) -> h.Node:
 
 def _news(nights: Sequence[Night]) -> h.Element | None:
     """One bad nightly tells the same story of many cells, so that is told once."""
-    stories: dict[tuple[str, datetime, str, str | None], list[Trend]] = {}
+    stories: dict[tuple[str, datetime, str, str | None, str | None], list[Trend]] = {}
     for trend in trends(nights):
         blame = nights[-1].cells[trend.cell].blame
-        stories.setdefault((trend.kind, trend.since, trend.describe_changes(), blame), []).append(trend)
+        stories.setdefault((trend.kind, trend.since, trend.describe_changes(), trend.kernels, blame), []).append(trend)
     order = ("newly failing", "still failing", "fixed")
     items = [
         h.li[
@@ -51,9 +51,12 @@ def _news(nights: Sequence[Night]) -> h.Element | None:
             h.code[", ".join(trend.cell for trend in group)],
             h.small[f" red since {_moment(since)}"] if kind != "newly failing" else None,
             h.p[changes],
+            kernels and h.p[kernels],
             blame and h.p[blame],
         ]
-        for (kind, since, changes, blame), group in sorted(stories.items(), key=lambda story: order.index(story[0][0]))
+        for (kind, since, changes, kernels, blame), group in sorted(
+            stories.items(), key=lambda story: order.index(story[0][0])
+        )
     ]
     return h.ul(".news")[items] if items else None
 

@@ -1,4 +1,4 @@
-"""One page about a run, which needs no script and no other file."""
+"""One page about a run, which needs no other file, and a script only to sort its tables."""
 
 import base64
 import hashlib
@@ -17,6 +17,7 @@ from wheelgrid.model.runfolder import RunFolder
 from wheelgrid.report.cell import cell_details
 from wheelgrid.report.entries import NOT_SELECTED, WORST_FIRST, Entry, count_statuses, read_entries
 from wheelgrid.report.grid import grid
+from wheelgrid.report.kernels import changes, size_over_time
 from wheelgrid.report.markup import badge, render
 from wheelgrid.report.nights import history_by_night, latest_news
 from wheelgrid.report.timeline import timeline
@@ -34,24 +35,38 @@ def write_report(folder: RunFolder, history: History, replay_command: str, outpu
     own_nights = read_history(folder.path).nights
     nights = own_nights or history.nights
     listed = sorted((e for e in entries if e.status != NOT_SELECTED), key=lambda e: WORST_FIRST.index(e.status))
+    compared = changes(entries)
+    script = _own_file("sort.js") if compared else ""
     body = (
         _header(plan, entries),
         grid(entries),
         latest_news(own_nights),
+        compared,
         h.section[h.h2["Cells"], (cell_details(e, folder, replay_command) for e in listed), _left_out(plan)],
+        size_over_time(entries, nights, is_night=bool(own_nights)),
         timeline(entries),
         None if own_nights else latest_news(nights),
         history_by_night(nights),
     )
-    page = h.html(lang="en")[_head(f"{_counts(entries)} - wheelgrid"), h.body[h.main[body]]]
+    page = h.html(lang="en")[
+        _head(f"{_counts(entries)} - wheelgrid", script), h.body[h.main[body], script and h.script[Markup(script)]]
+    ]
     write_atomically(path, render(page))
     return path
 
 
-def _head(title: str) -> h.Element:
-    style = files("wheelgrid.report").joinpath("style.css").read_text(encoding="utf-8")
-    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
-    policy = f"default-src 'none'; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
+def _own_file(name: str) -> str:
+    return files("wheelgrid.report").joinpath(name).read_text(encoding="utf-8")
+
+
+def _head(title: str, script: str) -> h.Element:
+    style = _own_file("style.css")
+    allowed = "".join(
+        f"{kind}-src 'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'; "
+        for kind, text in (("style", style), ("script", script))
+        if text
+    )
+    policy = f"default-src 'none'; {allowed}base-uri 'none'; form-action 'none'"
     return h.head[
         h.meta(charset="utf-8"),
         h.meta(http_equiv="Content-Security-Policy", content=policy),

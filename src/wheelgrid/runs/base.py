@@ -12,7 +12,7 @@ from wheelgrid.machine.cache.store import Cache
 from wheelgrid.model.basewheel import BaseWheel, keep_base, read_base
 from wheelgrid.model.config.publish import Publication
 from wheelgrid.model.records import Cell, CellRecord
-from wheelgrid.runs.nightly.lastgood import history_folder
+from wheelgrid.runs.nightly.lastgood import LAST_GOOD, history_folder
 from wheelgrid.source.base import commits_with_same_inputs
 from wheelgrid.storage.published import fetch_last_published
 from wheelgrid.storage.shared_cache import CacheReader, commit_key
@@ -28,7 +28,8 @@ def find_base(run: Run, cell: Cell, into: Path) -> BaseWheel | str | None:
     if plan.event == "push":
         return None
     if plan.event == "schedule":
-        return _copy(_last_good_folder(run, cell.id), into) or "no earlier night has passed on this host"
+        history = history_folder(run.machine.environ, run.checkout, plan.matrix_file)
+        return _copy(history / LAST_GOOD / cell.id, into) or "no earlier night has passed on this host"
     if not plan.base:
         return "the base is not known; give --base, in a clone that has it" if plan.event == "pr" else None
     commits = commits_with_same_inputs(run.checkout, plan.base, cell.settings.package.inputs)
@@ -42,7 +43,7 @@ def find_base(run: Run, cell: Cell, into: Path) -> BaseWheel | str | None:
         wheel = next(wheels, None)
         _log.debug("%s: the wheel of base %s is %sin %s", cell.id, plan.base, "" if wheel else "not ", place)
         if wheel:
-            return keep_base(wheel, f"base {plan.base[:10]}, from {place}", into)
+            return keep_base(wheel, f"base {plan.base[:10]} (from {place})", into)
     return f"no cache and no index has the wheel of base {plan.base[:10]}"
 
 
@@ -51,21 +52,6 @@ def note_wheel(run: Run, record: CellRecord) -> None:
     if (wheel := record.wheel) and wheel.key and record.source.clean and run.plan.matrix_file:
         key = commit_key(record.commit, record.id, record.settings.package.path)
         run.machine.cache.remember(f"wheel-{key}", [wheel.key, wheel.sha256, str(run.folder.wheel_file(record))])
-
-
-def keep_last_good(run: Run, record: CellRecord) -> None:
-    """Keeps the wheel of a night that passed. Its run folder may be gone by the time that a night fails."""
-    if run.plan.event == "schedule" and record.status == "passed":
-        framework = f", {record.framework.name} {record.framework.version}" if record.framework else ""
-        what = f"the last good night (commit {record.commit[:10]}{framework})"
-        try:
-            keep_base(run.folder.wheel_file(record), what, _last_good_folder(run, record.id))
-        except OSError as error:
-            _log.debug("%s: the last good wheel was not kept: %s", record.id, error)
-
-
-def _last_good_folder(run: Run, cell_id: str) -> Path:
-    return history_folder(run.machine.environ, run.checkout, run.plan.matrix_file) / "last-good" / cell_id
 
 
 def _copy(folder: Path, into: Path) -> BaseWheel | None:
@@ -111,7 +97,7 @@ def _from_indexes(run: Run, cell: Cell, commits: list[str], into: Path) -> Itera
 def _as_the_base_published(run: Run, publication: Publication, cell_id: str) -> Iterator[Publication]:
     """The plan filled in this change's commit and branch, where the base was published under its own."""
     plan, entry = run.plan, publication.entry
-    if not (url := publication.to.get(cell_id)):
+    if entry.kind != "bucket" or not (url := publication.to.get(cell_id)):
         return
     url = url.replace(plan.commit, plan.base or "") if "{commit}" in entry.to else url
     before, found, after = url.rpartition(plan.branch)

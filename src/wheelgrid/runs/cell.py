@@ -16,10 +16,12 @@ from wheelgrid.machine.host import Machine
 from wheelgrid.machine.progress import Emit, Notice, StepStarted
 from wheelgrid.machine.retries import with_retries
 from wheelgrid.machine.steplog import StepLog
+from wheelgrid.model.basewheel import BASE_FOLDER, BaseWheel
 from wheelgrid.model.frameworks import framework_named
 from wheelgrid.model.records import BuiltWheel, Cell, CellRecord, Pin, Plan, Span, Step, TestCounts
 from wheelgrid.model.runfolder import PATCH, RunFolder
 from wheelgrid.packages.download import download, download_dependency
+from wheelgrid.runs.base import find_base, note_wheel
 from wheelgrid.source.listing import list_files
 from wheelgrid.steps.audit.checks.framework import check_framework
 from wheelgrid.steps.audit.waivers import apply_waivers
@@ -171,6 +173,8 @@ def _audit(run: Run, cell: Cell, record: CellRecord, log: StepLog) -> CellRecord
     dependencies = dict(run.options.dependencies) or resolve_dependencies(run, cell, wheel, framework)
     unpacked = find_unpacked(machine, cell, pin) if pin else None
     declared = next(iter(dependencies.values()))
+    kept = run.folder.cell_folder(cell.id) / BASE_FOLDER
+    base = find_base(run, cell, kept)
     expectation = Expectation(
         gpu_archs=() if cell.cuda == "cpu" else settings.build.gpu_archs,
         cuda=cell.cuda,
@@ -184,10 +188,21 @@ def _audit(run: Run, cell: Cell, record: CellRecord, log: StepLog) -> CellRecord
         checkout=tuple(list_files(run.checkout, run.plan.source)) if record.wheel and record.wheel.key else (),
         package_path=settings.package.path,
         library_archs=settings.audit.library_archs,
+        kernel_archs=settings.audit.kernel_archs,
+        budget=settings.audit.budget,
+        base=kept / base.name if isinstance(base, BaseWheel) else None,
+        about_base=base.what if isinstance(base, BaseWheel) else base,
         waive=settings.audit.waive,
         findings=(*check_framework(record.framework, cell.cuda), *(record.wheel.findings if record.wheel else ())),
     )
-    audit = audit_wheel(wheel, expectation, machine.cache.folder("audit"))
+    audit = audit_wheel(wheel, expectation, machine.cache.folder("audit"), kept.with_name("diff.json"))
+    # The test step and a replay need the base only where it can decide the verdict.
+    decides = settings.audit.budget.needs_base or any(suite.baseline_from for suite in settings.test.suites.values())
+    if not (decides and expectation.base):
+        remove_tree(kept)
+    note_wheel(run, record)
+    if audit.comparison:
+        log.say(f"Against {audit.comparison.against}: {audit.comparison.headline}.")
     for member, targets in audit.gpu_code.items():
         log.say(f"{member}: {', '.join(targets)}")
     for finding in audit.findings:

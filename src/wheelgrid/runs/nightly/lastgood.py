@@ -8,6 +8,7 @@ from wheelgrid.base.files import copy_atomically, sha256_of_value
 from wheelgrid.base.secrets import without_credentials
 from wheelgrid.machine.cache.store import cache_root
 from wheelgrid.machine.progress import Notice
+from wheelgrid.model.basewheel import keep_base
 from wheelgrid.model.frameworks import read_specifier
 from wheelgrid.model.records import Cell, CellLock, Lock, RunSummary
 from wheelgrid.runs.request import Planned
@@ -55,7 +56,12 @@ def _fits(locked: CellLock | None, cell: Cell) -> bool:
 
 
 def keep_if_green(planned: Planned, summary: RunSummary) -> None:
-    """Keeps the lock as the last good one, if all the cells of an event other than a pull request passed."""
+    """Keeps the lock as the last good one, if all the cells of an event other than a pull request passed.
+
+    A night also keeps the wheel of each cell that passed, since its run folder may be gone when a later night fails.
+    """
+    if summary.event == "schedule":
+        _keep_wheels(planned)
     whole = len(summary.cells) == len(planned.plan.cells)
     if not whole or summary.status != "passed" or summary.event == "pr" or planned.request.lock:
         return
@@ -66,6 +72,20 @@ def keep_if_green(planned: Planned, summary: RunSummary) -> None:
             copy_atomically(planned.folder.lock_file, path)
     except OSError as error:
         planned.request.emit(Notice(f"The lock was not kept as {path}: {error.strerror}.", warning=True))
+
+
+def _keep_wheels(planned: Planned) -> None:
+    for record in planned.folder.read_records().values():
+        # A first night whose only suite is a benchmark against the base ends untested.
+        if record.id in planned.selected and record.step == "test" and record.status in ("passed", "untested"):
+            framework = f", {record.framework.name} {record.framework.version}" if record.framework else ""
+            folder = last_good_file(planned).with_name(LAST_GOOD) / record.id
+            try:
+                keep_base(
+                    planned.folder.wheel_file(record), f"the last good night ({record.commit[:10]}{framework})", folder
+                )
+            except OSError as error:
+                planned.request.emit(Notice(f"The wheel was not kept in {folder}: {error.strerror}.", warning=True))
 
 
 def _cells_in(path: Path) -> set[str]:

@@ -43,7 +43,8 @@ def audit_wheel(
     diff, why_no_diff = None, expectation.about_base
     if expectation.base:
         try:
-            diff, why_no_diff = diff_contents(read_wheel(expectation.base, seen=seen, scripts=False), contents), None
+            base = read_wheel(expectation.base, seen=seen, scripts=False)
+            diff, why_no_diff = diff_contents(base, contents, built_archs_only=True), None
         except CellError as error:
             why_no_diff = error.problem.rstrip(".")
     if diff and diff_file:

@@ -1,7 +1,7 @@
-"""Comparing a benchmark suite's times with a baseline from the same GPU model."""
+"""Comparing a benchmark suite's times with a baseline: a file's for the same GPU model, or the base's wheel."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from wheelgrid.base.errors import CellError, ConfigError
@@ -9,6 +9,7 @@ from wheelgrid.model.stored import Document
 from wheelgrid.steps.test.outcomes import CaseResult
 
 PROPERTY = "benchmark_seconds"
+MOST_ROUNDS = 3
 
 
 class Baseline(Document):
@@ -37,9 +38,35 @@ def measured(outcomes: Sequence[CaseResult]) -> dict[str, float]:
     return times
 
 
-def judge(outcomes: Sequence[CaseResult], before: dict[str, float], tolerance: float) -> list[CaseResult]:
-    """The outcomes, with regressions failed. A test that the baseline lacks proves nothing, so it fails too."""
+def in_turn(
+    outcomes: Sequence[CaseResult],
+    run_base: Callable[[], Sequence[CaseResult]],
+    run_again: Callable[[], Sequence[CaseResult]],
+    tolerance: float,
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Returns the best times of the base and of the change, whose first round gave `outcomes`.
+
+    While a test looks slower, both get another round: noise only ever adds time.
+    """
+    before: dict[str, float] = {}
     now = measured(outcomes)
+    for number in range(MOST_ROUNDS):
+        if number:
+            now = _best(now, {test: time for test, time in measured(run_again()).items() if test in now})
+        before = _best(before, measured(run_base()))
+        if all(now[test] <= before[test] * (1 + tolerance) for test in now.keys() & before.keys()):
+            break
+    return before, now
+
+
+def _best(one: dict[str, float], other: dict[str, float]) -> dict[str, float]:
+    return {test: min(one.get(test, math.inf), other.get(test, math.inf)) for test in {**one, **other}}
+
+
+def judge(
+    outcomes: Sequence[CaseResult], before: dict[str, float], now: dict[str, float], tolerance: float
+) -> list[CaseResult]:
+    """The outcomes, with regressions failed. A time that the baseline lacks proves nothing, so it fails too."""
 
     def judged(outcome: CaseResult) -> CaseResult:
         if outcome.id not in now:

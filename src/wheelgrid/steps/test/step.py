@@ -94,6 +94,6 @@ def _verdict(run: Run, cell: Cell, runs: dict[str, SuiteRun]) -> tuple[Status, s
     if any(result.status == "passed" for result in results):
         return "passed", None
     why = "; ".join(f"{name}: {ran.result.reason}" for name, ran in runs.items())
-    if cell.suites_left_out.keys() >= runs.keys():
+    if all(name in cell.suites_left_out or ran.lacks_base for name, ran in runs.items()):
         return "untested", why
     return "error", f"No suite could run ({why.splitlines()[0]}).\n{_FIND_A_GPU}"

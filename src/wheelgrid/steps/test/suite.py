@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from functools import partial
+from pathlib import Path
+from typing import Literal
 
 from packaging.utils import parse_wheel_filename
 
@@ -23,6 +25,7 @@ from wheelgrid.model.wheelfile import top_level_modules
 from wheelgrid.packages.resolve import requirements_text
 from wheelgrid.source.copy import files_in
 from wheelgrid.steps.test import benchmark
+from wheelgrid.steps.test.against_base import against_base
 from wheelgrid.steps.test.artifacts import keeping_artifacts
 from wheelgrid.steps.test.as_user import import_as_user
 from wheelgrid.steps.test.gpu_use import why_unproven
@@ -36,6 +39,8 @@ class SuiteRun:
     outcomes: Sequence[CaseResult] = ()
     # Skip list entries that name a test but no file, and whether each matched here.
     loose_skips: dict[str, bool] = field(default_factory=dict)
+    # Its tests passed, but there was no base to compare their times with.
+    lacks_base: bool = False
 
 
 class _Report(Value):
@@ -58,15 +63,18 @@ def run_suite(workdir: WorkDir, record: CellRecord, name: str, gpus: Sequence[Gp
         raise CellError("The skip list or exclude takes out every test.", "A suite that runs nothing proves nothing.")
     able = _gpus_with_code(record, suite, gpus)
     kept = run.folder.cell_folder(record.id) / "artifacts" / name
-    with (
-        lease(run.machine, able, suite.most_gpus, suite.workers) as groups,
-        keeping_artifacts(suite.artifacts, workdir.source, kept, run.machine.redact),
-    ):
-        report = _Report.model_validate(_cleaned(workdir, _perform(workdir, record, name, selection, groups, imported)))
-    outcomes = [_with_cause(outcome) for outcome in report.outcomes]
+    no_baseline = uncompared = None
+    with lease(run.machine, able, suite.most_gpus, suite.workers) as groups:
+        work, task = _work(workdir, record, name, selection, groups)
+        with keeping_artifacts(suite.artifacts, workdir.source, kept, run.machine.redact):
+            report = _perform(workdir, _after_first_import(workdir, work, task, imported))
+        outcomes = [_with_cause(outcome) for outcome in report.outcomes]
+        if suite.baseline_from and benchmark.measured(outcomes):
+            outcomes, uncompared = against_base(workdir, record, suite, outcomes, partial(_time, workdir, work, task))
     models = tuple(gpu.model for group in groups for gpu in group)
-    no_baseline = None
-    if suite.baseline:
+    if (suite.baseline or suite.baseline_from) and not benchmark.measured(report.outcomes):
+        no_baseline = f"No test recorded {benchmark.PROPERTY}.\nCall record_property in each benchmark."
+    elif suite.baseline:
         outcomes, no_baseline = _compare(workdir, name, suite, outcomes, models[0] if models else "cpu")
     unproven = None
     if models and record.settings.cuda != "cpu" and not run.options.only_tests:
@@ -80,16 +88,18 @@ def run_suite(workdir: WorkDir, record: CellRecord, name: str, gpus: Sequence[Gp
     if shortfall and not problem:
         excused = suite.optional and run.plan.event != "push"
         status = "not run" if excused else "error" if isinstance(unproven, InfrastructureError) else "failed"
+    # A push has no base, and is not held back for that.
+    lacks_base = bool(uncompared and uncompared.whole and status == "passed" and run.plan.event != "push")
     result = SuiteResult(
-        status=status,
-        reason=problem or shortfall,
+        status="not run" if lacks_base else status,
+        reason=problem or shortfall or (uncompared.why if uncompared else None),
         tests=count(outcomes),
         failed_tests=tuple(outcome.id for outcome in outcomes if outcome.outcome == "failed"),
         flaky_tests=tuple(outcome.id for outcome in outcomes if outcome.flaky),
         gpus=() if unproven else models,
     )
     loose = {entry: entry in report.skip_entries_used for entry in selection.skipped_tests if "::" not in entry}
-    return SuiteRun(result, outcomes, loose)
+    return SuiteRun(result, outcomes, loose, lacks_base)
 
 
 def _with_cause(outcome: CaseResult) -> CaseResult:
@@ -124,14 +134,13 @@ def _gpus_with_code(record: CellRecord, suite: Suite, gpus: Sequence[Gpu]) -> li
     return able
 
 
-def _perform(
-    workdir: WorkDir,
-    record: CellRecord,
-    name: str,
-    selection: Selection,
-    groups: list[list[Gpu]],
-    imported: set[object],
-) -> dict[str, Any]:
+def _perform(workdir: WorkDir, work: Work) -> _Report:
+    return _Report.model_validate(_cleaned(workdir, workdir.do(work)[0]))
+
+
+def _work(
+    workdir: WorkDir, record: CellRecord, name: str, selection: Selection, groups: list[list[Gpu]]
+) -> tuple[Work, RunSuite]:
     run, cell, suite = workdir.run, workdir.cell, record.settings.test.suites[name]
     environment, wheel = run.lock.cells[cell.id].suites[name], run.folder.wheel_file(record)
     dependencies = record.dependencies.get(name, ())
@@ -166,15 +175,25 @@ def _perform(
     )
     leased = [gpu for group in groups for gpu in group]
     work = Work(task, suite, environment, CUDA_VARIABLES, run.options.shell == "test", dependencies, wheel, gpus=leased)
-    own = tuple(module for module in task.imports if any(f"{module}.".startswith(f"{top}.") for top in modules))
-    place = (environment.image, dependencies, own)
+    return work, task
+
+
+def _after_first_import(workdir: WorkDir, work: Work, task: RunSuite, imported: set[object]) -> Work:
+    """Imports the wheel as its user would, and returns the work that is left."""
+    own = tuple(module for module in task.imports if any(f"{module}.".startswith(f"{top}.") for top in task.modules))
+    place = (work.environment.image, work.more_packages, own)
     if own and not work.shell and "*" not in task.waived_modules:
         if place not in imported and import_as_user(workdir, work, task, own):
             imported.add(place)
         # Importing a framework takes seconds, and the tests will do it again.
         if place in imported and own == tuple(task.imports):
             work = replace(work, task=replace(task, imports=()))
-    return workdir.do(work)[0]
+    return work
+
+
+def _time(workdir: WorkDir, work: Work, task: RunSuite, wheel: Path) -> list[CaseResult]:
+    timed = replace(task, imports=(), modules=top_level_modules(wheel), coverage=False)
+    return _perform(workdir, replace(work, task=timed, wheel=wheel)).outcomes
 
 
 def _compare(
@@ -183,13 +202,11 @@ def _compare(
     """The judged outcomes, and why they could not be judged."""
     baseline = benchmark.read_baseline(workdir.source / (suite.baseline or ""), suite.baseline or "")
     times = benchmark.measured(outcomes)
-    if not times:
-        return outcomes, f"No test recorded {benchmark.PROPERTY}.\nCall record_property in each benchmark."
     written = workdir.run.folder.cell_folder(workdir.cell.id) / f"baseline-{name}.json"
     baseline.changed(seconds={**baseline.seconds, model: times}).write(written)
     if model not in baseline.seconds:
         return (outcomes, f"{suite.baseline} has no times for {model}.\nTo accept these, commit {written.name} there.")
-    return benchmark.judge(outcomes, baseline.seconds[model], suite.tolerance), None
+    return benchmark.judge(outcomes, baseline.seconds[model], times, suite.tolerance), None
 
 
 def _fault(workdir: WorkDir, report: _Report, outcomes: Sequence[CaseResult]) -> str | None:

@@ -32,6 +32,9 @@ def check_budget(wheel: Contents, budget: Budget, diff: Diff | None, why_no_diff
         code = _heaviest([(change.name, change.growth("code")) for change in diff.kernels], "+")
         blame = f" Most of it: {', '.join(grown)}." * bool(grown) + f" Kernel code, unpacked: {code}." * bool(code)
         yield finding("budget-growth", f"The wheel grew by {size(growth)}, and its budget is {size(allowed)}.{blame}")
+    elif allowed is not None and diff.dropped_archs:
+        also = listing(diff.dropped_archs)
+        yield finding("budget-unchecked", f"The base's wheel also holds {also}, so growth may be hidden.")
     if budget.new_spills is not None:
         yield from _check_spills(diff.kernels, budget.new_spills)
 

@@ -1,6 +1,6 @@
 """Pairing the kernels of two wheels, and ranking what changed."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -43,14 +43,14 @@ class _Copy(NamedTuple):
 
 
 def compare_kernels(
-    old: Mapping[str, GpuCode], new: Mapping[str, GpuCode], renamed: Mapping[str, str]
+    old: Mapping[str, GpuCode], new: Mapping[str, GpuCode], renamed: Mapping[str, str], archs: Iterable[str]
 ) -> list[KernelChange]:
     """Returns what was added, removed or changed, the largest regression first. `renamed` maps old files to new."""
     changes = []
-    for arch in in_order({target for code in (*old.values(), *new.values()) for target in code.targets}):
+    for arch in in_order(archs):
         before, after = _copies(old, arch, renamed), _copies(new, arch, {})
         for name in sorted(before.keys() | after.keys()):
-            for was, now in _pairs(before.get(name, []), after.get(name, [])):
+            for was, now in dict.fromkeys(_pairs(before.get(name, []), after.get(name, []))):
                 file = next(copy.file for copy in (now, was) if copy)
                 changes.append(KernelChange(name, arch, file, was and was.kernel, now and now.kernel))
     names = demangle_kernels(change.name for change in changes)
@@ -65,15 +65,19 @@ def kernels_in(code: GpuCode, arch: str) -> Iterator[Kernel]:
 def _copies(files: Mapping[str, GpuCode], arch: str, renamed: Mapping[str, str]) -> dict[str, list[_Copy]]:
     copies = defaultdict(list)
     for file, code in files.items():
-        for kernel in dict.fromkeys(kernels_in(code, arch)):
+        for kernel in kernels_in(code, arch):
             copies[kernel.name].append(_Copy(renamed.get(file, file), kernel))
     return copies
 
 
 def _pairs(before: list[_Copy], after: list[_Copy]) -> Iterator[tuple[_Copy | None, _Copy | None]]:
     """Several source files or libraries may each have a kernel of this name. One that only moved is unchanged."""
-    same = set(before).intersection(after)
-    gone, come = ([copy for copy in copies if copy not in same] for copies in (before, after))
+    if before == after:
+        return
+    gone, come = (
+        list((Counter(before) - Counter(after)).elements()),
+        list((Counter(after) - Counter(before)).elements()),
+    )
     for was in list(gone):
         if now := next((copy for copy in come if copy.file == was.file), None):
             gone.remove(was)

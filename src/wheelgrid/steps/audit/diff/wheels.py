@@ -24,9 +24,13 @@ from wheelgrid.steps.audit.readers.kernels import without_module_ids
 
 _GROUPS_KEPT, _FILES_KEPT, _NAMES_SHOWN, _NAME_WIDTH = 100, 20, 3, 60
 # The version in a folder's name, Python's tag in a module's, and the hash in a library that auditwheel copied.
-_INCIDENTAL = re.compile(r"^[^/]+(?=\.(dist-info|data)/)|\.(cpython-[^./]+|abi3)(?=\.so$)|-[0-9a-f]{8}(?=\.so)")
-_CHANGES: tuple[Change, ...] = ("changed", "added", "removed")
-_TITLES = {"libraries": "Needed libraries", "symbols": "Exported symbols", "requirements": "Requirements"}
+_INCIDENTAL = re.compile(r"^[^/]+(?=\.(dist-info|data)/)|\.(cpython-[^./]+|abi3)(?=\.so$)|[.-][0-9a-f]{8}(?=\.so)")
+_TITLES = {
+    "architectures": "Architectures",
+    "libraries": "Needed libraries",
+    "symbols": "Exported symbols",
+    "requirements": "Requirements",
+}
 
 
 class NameChange(NamedTuple):
@@ -41,18 +45,23 @@ class Diff:
     # The largest regression first, and the file that grew most.
     kernels: list[KernelChange]
     files: list[FileChange]
+    # Each kernel once. One that gained or lost only some architectures has changed.
+    counts: dict[Change, int]
     # By the keys of _TITLES.
     interface: dict[str, list[NameChange]]
+
+    @property
+    def dropped_archs(self) -> list[str]:
+        return [name for name, change in self.interface["architectures"] if change == "removed"]
 
     def summary(self, against: str = "", *, whole: bool = False) -> Comparison:
         """Returns what a record keeps or, with `whole`, every group and file."""
         groups = by_template(self.kernels)
-        counts = {kind: len({k.name for k in self.kernels if k.change == kind}) for kind in _CHANGES}
         return Comparison(
             old=self.old,
             new=self.new,
             against=against,
-            counts={kind: number for kind, number in counts.items() if number},
+            counts=self.counts,
             groups=tuple(map(sum_up, groups[: None if whole else _GROUPS_KEPT])),
             group_count=len(groups),
             files=tuple(self.files[: None if whole else _FILES_KEPT]),
@@ -81,26 +90,35 @@ def diff_wheels(old: Path, new: Path) -> Diff:
     return diff_contents(read_wheel(old, seen=seen, scripts=False), read_wheel(new, seen=seen, scripts=False))
 
 
-def diff_contents(old: Contents, new: Contents) -> Diff:
-    """Compares two wheels that were read with their kernels. Raises CellError if either has a damaged binary."""
+def diff_contents(old: Contents, new: Contents, *, built_archs_only: bool = False) -> Diff:
+    """Compares two wheels that were read with their kernels. Raises CellError if either has a damaged binary.
+
+    A pull request may build fewer architectures than its base. `built_archs_only` lists no kernels for the others.
+    """
     for wheel in (old, new):
         for member, problem in wheel.malformed.items():
             advice = "Its kernels would seem to be gone. Build or download the wheel again."
             raise CellError(f"{member} in {wheel.filename} cannot be read: {problem}.", advice)
     renamed = _renamed(old.files, new.files)
     before, after = _interface(old), _interface(new)
+    archs = after["architectures"]
+    archs = archs if built_archs_only and archs else archs | before["architectures"]
+    kernels = compare_kernels(old.gpu_code, new.gpu_code, renamed, archs)
+    was, now = _kernel_names(old), _kernel_names(new)
+    touched = {side.name for change in kernels for side in (change.old, change.new) if side}
+    counts: dict[Change, set[str]] = {"changed": touched & was & now, "added": touched - was, "removed": touched - now}
     return Diff(
-        old=_side(old),
-        new=_side(new),
-        kernels=compare_kernels(old.gpu_code, new.gpu_code, renamed),
+        old=Side(wheel=old.filename, size=old.size, kernels=len(was)),
+        new=Side(wheel=new.filename, size=new.size, kernels=len(now)),
+        kernels=kernels,
+        counts={change: len(names) for change, names in counts.items() if names},
         files=sorted(_changed_files(old, new, renamed), key=lambda file: (-file.packed_growth, file.name)),
         interface={key: _changed_names(before[key], after[key]) for key in _TITLES},
     )
 
 
-def _side(wheel: Contents) -> Side:
-    names = {k.name for code in wheel.gpu_code.values() for arch in code.targets for k in kernels_in(code, arch)}
-    return Side(wheel=wheel.filename, size=wheel.size, kernels=len(names))
+def _kernel_names(wheel: Contents) -> set[str]:
+    return {k.name for code in wheel.gpu_code.values() for arch in code.targets for k in kernels_in(code, arch)}
 
 
 def _renamed(old: Collection[str], new: Collection[str]) -> dict[str, str]:
@@ -129,6 +147,7 @@ def _interface(wheel: Contents) -> dict[str, set[str]]:
     exports = {without_module_ids(name) for library in libraries for name in library.exports}
     python = [f"python{wheel.requires_python}"] if wheel.requires_python else []
     return {
+        "architectures": {target for code in wheel.gpu_code.values() for target in code.targets},
         "libraries": {name for library in libraries for name in library.needed if name not in own},
         # nvcc's glue for relocatable code is named after the module id.
         "symbols": {name for name in exports if not name.startswith(("__cudaRegisterLinkedBinary", "__fatbinwrap"))},
