@@ -87,11 +87,6 @@ class Audit(Table):
     )
     budget: Budget = Field(default_factory=Budget, description="Limits that fail the audit.")
 
-    @property
-    def waivers(self) -> tuple[str, ...]:
-        """Each waiver as CODE or CODE:MEMBER-GLOB."""
-        return tuple(w if isinstance(w, str) else f"{w.code}:{w.member}" for w in self.waive)
-
 
 class Suite(Stage):
     paths: Strings = Field((), description="Test files, folders, globs or test ids.")

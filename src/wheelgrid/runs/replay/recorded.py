@@ -13,6 +13,7 @@ from wheelgrid.machine.cache.downloads import GoneError, ReplacedError
 from wheelgrid.machine.host import Machine
 from wheelgrid.machine.network import Network, local_path
 from wheelgrid.model.axes import cell_id
+from wheelgrid.model.basewheel import BASE_FOLDER
 from wheelgrid.model.config.matrix import find_matrix_file, read_matrix
 from wheelgrid.model.event import Event
 from wheelgrid.model.records import Cell, CellRecord, Lock, Plan, Source
@@ -168,6 +169,7 @@ def run_recorded(
         cells=(cell, *recorded.builders),
         selected=(cell.id,),
     )
+    options = replace(options, base=wheel.parent / BASE_FOLDER) if wheel else options
     checkout = find_checkout(request.source)
     folder.keep_out_of_git()
     plan.write(folder.plan_file)
