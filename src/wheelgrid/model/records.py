@@ -120,6 +120,31 @@ class Pin(Value):
     # Missing only for the framework of a cell that was not selected, on an index that gives no hashes.
     sha256: Sha256 | None = None
     uploaded: datetime | None = None
+    # For a wheel that is yet to be built. `sha256` is then a digest of all that decides it, and not of a file.
+    source: "SourceBuild | None" = None
+
+
+class Origin(Value):
+    """An sdist, or a git commit."""
+
+    # That of a repository begins with git+.
+    url: str
+    sha256: Sha256 | None = None
+    commit: Commit | None = None
+    subdirectory: str = "."
+
+    def __str__(self) -> str:
+        at, folder = f"@{self.commit}" * bool(self.commit), f"#subdirectory={self.subdirectory}"
+        return self.url + at + folder * (self.subdirectory != ".")
+
+
+class SourceBuild(Value):
+    """How a dependency is built, in the image of the cell's own build."""
+
+    origin: Origin
+    packages: tuple[Pin, ...]
+    framework: Pin | None = None
+    runtime: str
 
 
 class ToolPin(Value):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from wheelgrid.base.errors import CellError, InfrastructureError
-from wheelgrid.machine.cache.downloads import ReplacedError, fetch, fetch_current
+from wheelgrid.machine.cache.downloads import GoneError, ReplacedError, fetch, fetch_current
 from wheelgrid.machine.host import Machine
 from wheelgrid.machine.network import Network, local_path
 from wheelgrid.model.records import Pin
@@ -32,6 +32,10 @@ def download(machine: Machine, pin: Pin) -> tuple[Pin, Path]:
 
 def download_dependency(machine: Machine, pin: Pin) -> Path:
     """The wheel's file, from its URL or else from this machine's mirror: the digest makes any copy the same."""
+    if pin.source:
+        if entry := machine.cache.find("downloads", pin.sha256 or ""):
+            return next(entry.glob("*.whl"))
+        raise GoneError(f"{pin.name} has not been built from its source here.", "Build the cell again.")
     try:
         return download(machine, pin)[1]
     except (ReplacedError, InfrastructureError):

@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import unquote, urldefrag, urlsplit
 
 from packaging.tags import Tag, compatible_tags, cpython_tags
-from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
 from wheelgrid.base.errors import CellError, InfrastructureError
@@ -78,10 +78,14 @@ def link_to(
     requires_python: str | None = None,
     yanked: bool = False,
 ) -> Link | None:
-    """The wheel that a URL names, or None where it names something else."""
+    """The wheel or sdist that a URL names, or None where it names something else. An sdist has no tags."""
     filename = filename_in(url)
     try:
-        name, version, build, tags = parse_wheel_filename(filename)
+        name, version, build, tags = (
+            parse_wheel_filename(filename)
+            if filename.endswith(".whl")
+            else (*parse_sdist_filename(filename), (), frozenset())
+        )
         pin = Pin(
             name=name,
             version=str(version),
@@ -95,7 +99,7 @@ def link_to(
     return Link(pin, version, build, tags, requires_python, yanked)
 
 
-def list_wheels(network: Network, index: str, project: str) -> list[Link]:
+def list_wheels(network: Network, index: str, project: str, *, sdists: bool = False) -> list[Link]:
     """The project's wheels on this index, and no other. An empty list means that it lacks the project."""
     name = canonicalize_name(project)
     pages = [index] if urlsplit(index).path.endswith((".html", ".htm")) else [f"{index.rstrip('/')}/{name}/", index]
@@ -109,7 +113,7 @@ def list_wheels(network: Network, index: str, project: str) -> list[Link]:
         except _NotAnIndexError as error:
             strange = error
             continue
-        if found := [link for link in links or () if link and link.pin.name == name]:
+        if found := [link for link in links or () if link and link.pin.name == name and (link.tags or sdists)]:
             return found
         # Some servers answer 200 for a project that they lack; a sound root page tells that from an outage.
         strange = strange if links is None else None
@@ -123,7 +127,8 @@ def _read_folder(path: Path) -> list[Link | None]:
     wheels = sorted(path.glob("*.whl"))
     if page.is_file() and not wheels:
         return _parse(page.read_bytes(), page.as_uri(), "")
-    return [link_to(wheel.as_uri(), uploaded=datetime.fromtimestamp(wheel.stat().st_mtime, UTC)) for wheel in wheels]
+    files = [*wheels, *sorted(path.glob("*.tar.gz"))]
+    return [link_to(file.as_uri(), uploaded=datetime.fromtimestamp(file.stat().st_mtime, UTC)) for file in files]
 
 
 def _read_page(network: Network, url: str, project: str, *, last: bool) -> list[Link | None] | None:

@@ -164,6 +164,13 @@ def _setuptools_requires(project: Project, script: str | None) -> Iterator[str]:
             yield from _IMPORTED.get(module, ())
 
 
+def own_requirements(settings: CellSettings, project: Project) -> tuple[str, ...]:
+    """Returns the package's requirements, as far as they are written out, on those that may come from source."""
+    written = setuptools_options(project.folder, settings.package.setup_script).get("install_requires")
+    sources = set(map(canonicalize_name, settings.package.build_from_source))
+    return tuple(text for text in (*project.dependencies, *listed(written)) if name_of(text) in sources)
+
+
 def suite_requirements(suite: Suite, project: Project, checkout: Path, framework: str | None = None) -> tuple[str, ...]:
     """Returns all that a suite needs installed, besides the wheel and the distribution named `framework`."""
     coverage = ["coverage>=7.10"] if suite.coverage else []

@@ -8,12 +8,13 @@ import tomllib
 import zipfile
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from pathlib import Path
 from typing import Any, Self
 
 import uv
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from wheelgrid.base.errors import CellError, InfrastructureError
@@ -28,9 +29,13 @@ from wheelgrid.model.records import Pin
 from wheelgrid.model.wheelfile import Metadata
 from wheelgrid.packages.download import download
 from wheelgrid.packages.index import Link, Target, link_to, list_wheels
+from wheelgrid.packages.requirements import valid_requirements
 
 # uv has a name for each of these glibc versions only.
 _UV_GLIBC_MINORS = (17, 28, *range(31, 41))
+_NO_WHEEL = "Name it in package.build-from-source, or give a folder or index with its wheel in package.indexes."
+# The URL in the pin of a package that was given only as metadata.
+STAND_IN = "stand-in:"
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,9 @@ class Needs:
     constraints: tuple[Pin, ...] = ()
     # Where the framework came from, and so where its own dependencies are looked for first.
     framework_index: str | None = None
+    # Packages that are known by their metadata alone: further versions to choose from, and ones that must be taken.
+    offered: tuple[Metadata, ...] = ()
+    fixed: tuple[Metadata, ...] = ()
 
     @classmethod
     def of(
@@ -63,32 +71,55 @@ def resolve(machine: Machine, needs: Needs) -> tuple[Pin, ...]:
     if not needs.requirements and not (needs.framework and needs.framework.requires):
         return ()
     with machine.cache.scratch() as scratch:
-        lines = list(needs.requirements)
+        lines = _without_urls(needs.requirements, needs.fixed)
+        limits = [f"{pin.name}=={pin.version}" for pin in needs.constraints if not pin.source]
+        for kind, packages in (("offered", needs.offered), ("fixed", needs.fixed)):
+            for one in packages:
+                one = replace(one, requires=tuple(_without_urls(one.requires, needs.fixed)))
+                path = _write_stand_in(one, scratch / "stand-ins" / kind)
+                limits += [f"{one.name} @ {path.as_uri()}"] * (kind == "fixed")
         rivals: set[str] = set()
         if framework := needs.framework:
             lines.append(f"{framework.name} @ {_write_stand_in(framework, scratch).as_uri()}")
             rivals = set(framework_named(framework.name).distributions) - {framework.name}
         (scratch / "requirements.in").write_text("\n".join(lines))
         (scratch / "excludes.in").write_text("\n".join(rivals))
-        (scratch / "constraints.in").write_text("\n".join(f"{p.name}=={p.version}" for p in needs.constraints))
-        packages = tomllib.loads(_solve(machine, needs, scratch)).get("packages", [])
+        (scratch / "constraints.in").write_text("\n".join(limits))
+        chosen = tomllib.loads(_solve(machine, needs, scratch)).get("packages", [])
         skipped = needs.framework and needs.framework.name
-        return tuple(_pin(machine, p, needs.target, scratch) for p in packages if p["name"] != skipped)
+        return tuple(_pin(machine, p, needs.target, scratch) for p in chosen if p["name"] != skipped)
 
 
 def requirements_text(framework: Pin | None, packages: Iterable[Pin]) -> str:
     """The hashed form that pip, pip-tools and uv all read."""
     lines = [(f"{framework.name} @ {framework.url}", framework.sha256)] if framework else []
-    lines += [(f"{pin.name}=={pin.version}", pin.sha256) for pin in packages]
-    return "".join(f"{line} \\\n    --hash=sha256:{sha256}\n" for line, sha256 in lines)
+    for pin in packages:
+        origin = pin.source and pin.source.origin
+        lines.append(
+            (f"{pin.name} @ {origin}", origin.sha256) if origin else (f"{pin.name}=={pin.version}", pin.sha256)
+        )
+    return "".join(f"{line} \\\n    --hash=sha256:{sha256}\n" if sha256 else f"{line}\n" for line, sha256 in lines)
 
 
-def _write_stand_in(framework: Metadata, folder: Path) -> Path:
-    """A wheel with only the framework's metadata. Given that, uv never looks for the framework on an index."""
-    stem = f"{framework.name.replace('-', '_')}-{framework.version}"
-    lines = ["Metadata-Version: 2.1", f"Name: {framework.name}", f"Version: {framework.version}"]
-    lines += [f"Requires-Dist: {text}" for text in framework.requires]
-    lines += [f"Provides-Extra: {extra}" for extra in framework.extras]
+def _without_urls(texts: Iterable[str], fixed: Iterable[Metadata]) -> list[str]:
+    """The requirements, with no URL for a `fixed` package."""
+    names, lines = {package.name for package in fixed}, []
+    for text in texts:
+        if "@" in text and valid_requirements([text]) and (requirement := Requirement(text)).url:
+            if canonicalize_name(requirement.name) in names:
+                requirement.url = None
+            text = str(requirement)
+        lines.append(text)
+    return lines
+
+
+def _write_stand_in(package: Metadata, folder: Path) -> Path:
+    """A wheel with only a package's metadata. Given the framework's, uv never looks for that on an index."""
+    folder.mkdir(parents=True, exist_ok=True)
+    stem = f"{package.name.replace('-', '_')}-{package.version}"
+    lines = ["Metadata-Version: 2.1", f"Name: {package.name}", f"Version: {package.version}"]
+    lines += [f"Requires-Dist: {text}" for text in package.requires]
+    lines += [f"Provides-Extra: {extra}" for extra in package.extras]
     path = folder / f"{stem}-py3-none-any.whl"
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr(f"{stem}.dist-info/METADATA", "\n".join(lines) + "\n")
@@ -156,6 +187,7 @@ def _run_uv(machine: Machine, needs: Needs, scratch: Path, urls: Sequence[str], 
         "--python-version={}.{}".format(*python_version(target.python)),
         *(f"--python-platform={target.arch}-manylinux_2_{minor}", f"--index-strategy={strategy}"),
         *(f"--find-links={folder}" for folder in folders),
+        *([f"--find-links={(scratch / 'stand-ins/offered').as_uri()}"] if needs.offered else []),
     ]
     # URLs go by variable, since a password on a command line shows in ps.
     variables = {
@@ -176,6 +208,8 @@ def _run_uv(machine: Machine, needs: Needs, scratch: Path, urls: Sequence[str], 
         if cause.offline:
             # The usual advice is about containers, and this ran on the host.
             raise InfrastructureError(cause.text.splitlines()[0], "Check this host's network and proxy.")
+        if re.search(r"no\s+usable\s+wheels|[Bb]uilding\s+(from\s+)?source.*disabled", result.stderr):
+            raise CellError(cause.text, _NO_WHEEL)
         raise (InfrastructureError if cause.infrastructure else CellError)(cause.text)
     return result.stdout
 
@@ -193,7 +227,9 @@ def _interpreter(target: Target, scratch: Path) -> Path:
 
 def _is_flat(url: str) -> bool:
     """Whether it is a list of wheels, which uv takes by another option than an index."""
-    return url.endswith(".html") or bool((path := local_path(url)) and any(path.glob("*.whl")))
+    return url.endswith(".html") or bool(
+        (path := local_path(url)) and any([*path.glob("*.whl"), *path.glob("*.tar.gz")])
+    )
 
 
 def _pin(machine: Machine, package: dict[str, Any], target: Target, scratch: Path) -> Pin:
@@ -202,12 +238,14 @@ def _pin(machine: Machine, package: dict[str, Any], target: Target, scratch: Pat
     for file in package.get("wheels") or filter(None, [package.get("archive")]):
         url = file.get("url") or (scratch / file["path"]).resolve().as_uri()
         link = link_to(url, file.get("hashes", {}).get("sha256"))
+        if link and (path := local_path(url)) and path.is_relative_to(scratch / "stand-ins"):
+            return link.pin.changed(url=STAND_IN)
         if link and (rank := link.rank(ranks)) is not None:
             candidates.append((rank, link.pin))
     if not candidates:
         raise CellError(
             f"{package['name']} has no wheel for Python {target.python} on {target.arch}.",
-            "Build one, and name its folder or index in package.indexes.",
+            _NO_WHEEL,
         )
     pin = min(candidates, key=lambda candidate: candidate[0])[1]
     return pin if pin.sha256 else download(machine, pin)[0]

@@ -1,7 +1,9 @@
 """The keys of the matrix file that can differ from cell to cell."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from pydantic import BeforeValidator, Field, StringConstraints
 
 from wheelgrid.model import axes
@@ -23,6 +25,7 @@ class Package(Table):
     setup_script: str | None = Field(None, description="A setuptools script that is not named setup.py.")
     optional_submodules: Strings = Field((), description="Globs: submodules that need not be checked out.")
     indexes: Strings = Field((), description="Further indexes for dependencies, never for the framework.")
+    build_from_source: Strings = Field((), description="Dependencies that may come from an sdist or a git commit.")
     inputs: Strings = Field((), description="Globs: only these files decide whether a wheel is reused.")
     version_command: str | None = Field(None, description="With inputs: its output also decides reuse.")
     local_version: str | None = Field(None, description="A label to add to the wheel's version after '+'.")
@@ -159,6 +162,23 @@ class CellSettings(Settings):
     def axes(self) -> dict[str, str | None]:
         """The cell's value on each axis, by the matrix's names."""
         return {axis: getattr(self, stored_name(axis)) for axis in AXES}
+
+    def for_dependency(self, path: str) -> Self:
+        """The settings that build a dependency from its folder `path`: the cell's tools, and none of its package's."""
+        shared = {
+            "image",
+            "python",
+            "env",
+            "gpu_archs",
+            "system_packages",
+            "cuda_libraries",
+            "min_cxx_standard",
+            "timeout",
+        }
+        sources = set(map(canonicalize_name, self.package.build_from_source))
+        requires = [text for text in self.build.requires if canonicalize_name(Requirement(text).name) not in sources]
+        build = Build.model_validate({**{name: getattr(self.build, name) for name in shared}, "requires": requires})
+        return self.changed(package=Package(path=path), build=build)
 
 
 def stored_name(axis: str) -> str:

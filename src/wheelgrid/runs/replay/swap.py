@@ -8,8 +8,9 @@ from packaging.utils import canonicalize_name
 from wheelgrid.environment.context import Options
 from wheelgrid.model.records import CellLock, CellRecord, Environment, Pin
 from wheelgrid.model.runfolder import RunFolder
+from wheelgrid.model.wheelfile import Metadata
 from wheelgrid.packages.download import inspect
-from wheelgrid.packages.resolve import Needs, resolve
+from wheelgrid.packages.resolve import STAND_IN, Needs, resolve
 from wheelgrid.runs.replay.recorded import Recorded, replaying_machine, run_recorded
 from wheelgrid.runs.request import Request
 from wheelgrid.source.git import find_checkout
@@ -42,10 +43,12 @@ def _swap(request: Request, recorded: Recorded, pin: Pin) -> tuple[CellLock, dic
     checkout = find_checkout(request.source)
 
     def adjusted(environment: Environment, more: tuple[Pin, ...] = ()) -> Environment:
-        kept = {p.name if p.name in freed else f"{p.name}=={p.version}" for p in (*environment.packages, *more)}
-        return environment.changed(
-            packages=resolve(machine, Needs.of(settings, checkout, environment.glibc, kept, new))
-        )
+        wheels = (pin for pin in (*environment.packages, *more) if not pin.source)
+        kept = {pin.name if pin.name in freed else f"{pin.name}=={pin.version}" for pin in wheels}
+        sources = [pin for pin in environment.packages if pin.source]
+        needs = Needs.of(settings, checkout, environment.glibc, kept, new)
+        pins = resolve(machine, replace(needs, fixed=tuple(Metadata(pin.name, pin.version, ()) for pin in sources)))
+        return environment.changed(packages=(*(pin for pin in pins if pin.url != STAND_IN), *sources))
 
     suites = {name: adjusted(suite, record.dependencies.get(name, ())) for name, suite in locked.suites.items()}
     return locked.changed(framework=pin, build=locked.build and adjusted(locked.build), suites=suites), {}

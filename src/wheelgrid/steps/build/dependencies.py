@@ -10,6 +10,7 @@ from wheelgrid.machine.host import Machine
 from wheelgrid.model.config.settings import DEFAULT_SUITE
 from wheelgrid.model.records import Cell, Pin
 from wheelgrid.model.wheelfile import read_metadata
+from wheelgrid.packages.download import download_dependency
 from wheelgrid.packages.resolve import Needs, resolve
 
 
@@ -23,7 +24,9 @@ def resolve_dependencies(run: Run, cell: Cell, wheel: Path, framework: Path | No
     resolved = {}
     for name, environment in environments.items():
         needs = Needs.of(cell.settings, run.checkout, environment.glibc, requirements, metadata)
-        resolved[name] = _resolve(run.machine, replace(needs, constraints=environment.packages))
+        built = (download_dependency(run.machine, pin) for pin in environment.packages if pin.source)
+        fixed = tuple(read_metadata(path, path.name) for path in built)
+        resolved[name] = _resolve(run.machine, replace(needs, constraints=environment.packages, fixed=fixed))
     return resolved
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from packaging.utils import parse_wheel_filename
 
@@ -106,6 +107,6 @@ def _borrow(run: Run, cell: Cell, other: Cell, build: Builder, log: StepLog) -> 
         if not _serves(wheel.name, cell):
             log.say(f"{wheel.name} is not for Python {cell.python}.")
             return None
-        for file in aside.cell_folder(other.id).iterdir():
+        for file in filter(Path.is_file, aside.cell_folder(other.id).iterdir()):
             copy_atomically(file, folder / file.name)
     return wheel.changed(python=other.python)

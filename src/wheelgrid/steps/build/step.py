@@ -33,6 +33,7 @@ from wheelgrid.packages.resolve import requirements_text
 from wheelgrid.source.copy import check_submodules
 from wheelgrid.source.inputs import digest_of_inputs
 from wheelgrid.steps.build import reuse
+from wheelgrid.steps.build.from_source import build_sources
 from wheelgrid.steps.build.one_for_all import wheel_for
 from wheelgrid.steps.build.provenance import native_cpu_findings, origin_findings, read_compiles
 from wheelgrid.steps.build.repack import repack
@@ -43,7 +44,16 @@ _log = logging.getLogger(__name__)
 
 def build_wheel(run: Run, cell: Cell, framework: Pin | None, jobs: int, log: StepLog) -> BuiltWheel:
     """Builds or reuses the cell's wheel, and leaves it in the cell's folder."""
-    return wheel_for(run, cell, framework, partial(_build_or_reuse, jobs=jobs, log=log), log)
+    wheel = wheel_for(run, cell, framework, partial(_build_or_reuse, jobs=jobs, log=log), log)
+    build_dependencies(run, cell, log, jobs)
+    return wheel
+
+
+def build_dependencies(run: Run, cell: Cell, log: StepLog, jobs: int = 1) -> None:
+    """Gets a wheel for each dependency that the audit and the suites need, and that the lock has as a source."""
+    locked = run.lock.cells[cell.id]
+    for environment in locked.suites.values() or filter(None, [locked.build]):
+        build_sources(run, cell, environment.packages, partial(_compile, jobs=jobs, key=None), log)
 
 
 def _build_or_reuse(run: Run, cell: Cell, framework: Pin | None, jobs: int, log: StepLog) -> BuiltWheel:
@@ -52,8 +62,13 @@ def _build_or_reuse(run: Run, cell: Cell, framework: Pin | None, jobs: int, log:
     check_submodules(run.plan.source, cell.settings.package.optional_submodules)
     write_atomically(folder / "requirements-build.txt", requirements_text(framework, environment.packages))
     with ExitStack() as stack:
-        # A reused wheel needs no copy of the source.
-        workdir = cache(lambda: stack.enter_context(open_workdir(run, cell, framework, log)))
+
+        @cache
+        def workdir() -> WorkDir:
+            """A reused wheel needs no copy of the source, and no build requirements."""
+            build_sources(run, cell, environment.packages, partial(_compile, jobs=jobs, key=None), log)
+            return stack.enter_context(open_workdir(run, cell, framework, log))
+
         narrowed = _narrowed_inputs(workdir(), environment) if cell.settings.package.inputs else {}
         inputs = reuse.build_inputs(run, cell, framework, environment, narrowed)
         key = sha256_of_value(inputs)
@@ -77,7 +92,7 @@ def _build_or_reuse(run: Run, cell: Cell, framework: Pin | None, jobs: int, log:
 def prepare_build(run: Run, cell: Cell) -> None:
     """Gets the image and unpacks the packages ahead of the cell's turn, if it is sure to need them."""
     locked, machine = run.lock.cells[cell.id], run.machine
-    if not locked.build:
+    if not locked.build or any(pin.source for pin in locked.build.packages):
         return
     framework = download(machine, locked.framework)[0] if locked.framework else None
     if run.options.reuse and run.options.reuse_wheels:
@@ -99,7 +114,7 @@ def _narrowed_inputs(workdir: WorkDir, environment: Environment) -> dict[str, st
     return inputs | (sbom_inputs(workdir) if settings.build.sbom else {})
 
 
-def _compile(workdir: WorkDir, environment: Environment, jobs: int, key: str) -> BuiltWheel:
+def _compile(workdir: WorkDir, environment: Environment, jobs: int, key: str | None) -> BuiltWheel:
     run, cell, framework = workdir.run, workdir.cell, workdir.framework
     package, machine = cell.settings.package, run.machine
     epoch = run.options.source_date_epoch or run.plan.source.commit_time

@@ -80,7 +80,7 @@ def wheels_for(links: Iterable[Link], cell: Cell, specifier: SpecifierSet) -> di
         rank = link.rank(ranks)
         if rank is None or (link.yanked and not exact) or not specifier.contains(link.version, prereleases=True):
             continue
-        if (label and label[1] not in (cuda, "cpu")) or not _supports(link, cell.python):
+        if (label and label[1] not in (cuda, "cpu")) or not supports(link, cell.python):
             continue
         fitting.append(
             ((bool(label and label[1] == cuda), -rank, link.build), without_cuda_label(link.version), link.pin)
@@ -88,7 +88,8 @@ def wheels_for(links: Iterable[Link], cell: Cell, specifier: SpecifierSet) -> di
     return {version: pin for _, version, pin in sorted(fitting, key=lambda item: item[0])}
 
 
-def _supports(link: Link, python: str) -> bool:
+def supports(link: Link, python: str) -> bool:
+    """Whether the index lets some patch release of this Python install the file."""
     version = python.removesuffix("t")
     with suppress(InvalidSpecifier):
         return any(SpecifierSet(link.requires_python or "").contains(f"{version}.{patch}") for patch in (0, 99))

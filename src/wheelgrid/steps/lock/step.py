@@ -32,9 +32,10 @@ from wheelgrid.model.records import Cell, CellLock, Environment, Lock, Pin, Plan
 from wheelgrid.model.wheelfile import Metadata
 from wheelgrid.packages.download import inspect
 from wheelgrid.packages.index import filename_in, list_wheels
-from wheelgrid.packages.project import build_requirements, read_project, suite_requirements
+from wheelgrid.packages.project import build_requirements, own_requirements, read_project, suite_requirements
 from wheelgrid.packages.resolve import Needs, resolve
 from wheelgrid.steps.lock.choose import choose_newest
+from wheelgrid.steps.lock.from_source import Setting, resolve_with_sources
 from wheelgrid.steps.lock.offers import (
     UnpublishedError,
     index_of,
@@ -156,17 +157,21 @@ class _Locker:
                 )
         path = self._checkout / settings.package.path
         project = self._once(path, partial(read_project, path))
-        environment = partial(self._environment, cell, metadata)
+        environment = partial(self._environment, cell, pin, metadata)
+        # The wheel's other requirements can wait until it is built, but a source must be in the lock.
+        sources = own_requirements(settings, project) if settings.package.build_from_source else ()
         return CellLock(
             framework=pin,
             framework_source=before.framework_source if before else source_of(settings.framework),
             build=environment(
-                settings.build, build_requirements(settings, project, self._checkout), before.build if before else None
+                settings.build,
+                build_requirements(settings, project, self._checkout) + (() if settings.test.suites else sources),
+                before.build if before else None,
             ),
             suites={
                 name: environment(
                     suite,
-                    suite_requirements(suite, project, self._checkout, settings.framework.package),
+                    suite_requirements(suite, project, self._checkout, settings.framework.package) + sources,
                     before.suites.get(name) if before else None,
                 )
                 for name, suite in settings.test.suites.items()
@@ -232,6 +237,7 @@ class _Locker:
     def _environment(
         self,
         cell: Cell,
+        pin: Pin | None,
         framework: Metadata | None,
         stage: Stage,
         requirements: tuple[str, ...],
@@ -245,6 +251,9 @@ class _Locker:
         asked = sha256_of_value([sorted(requirements), named, build.system_packages, build.cuda_libraries, indexes])
         if not named and MANYLINUX in more_toolchains(cell.settings):
             asked = sha256_of_value([asked, MANYLINUX])
+        allowed = frozenset(map(canonicalize_name, cell.settings.package.build_from_source))
+        if setting := self._setting(cell, pin) if allowed else None:
+            asked = sha256_of_value([asked, sorted(allowed), setting.digest])
         if before and before.asked_sha256 == asked:
             return before
         if before:
@@ -252,8 +261,19 @@ class _Locker:
         image, glibc = self._image(cell, named, () if stage.image and stage is not build else build.system_packages)
         glibc = stage.glibc or (None if stage.image else build.glibc) or glibc
         needs = Needs.of(cell.settings, self._checkout, glibc, requirements, framework)
-        packages = self._once(needs, partial(resolve, self._machine, needs))
+        if setting:
+            key = (needs, allowed, setting.digest)
+            packages = self._once(key, partial(resolve_with_sources, self._machine, needs, allowed, setting))
+        else:
+            packages = self._once(needs, partial(resolve, self._machine, needs))
         return Environment(image=image, glibc=glibc, asked_sha256=asked, packages=packages)
+
+    def _setting(self, cell: Cell, framework: Pin | None) -> Setting:
+        build = cell.settings.build
+        image, glibc = self._image(
+            cell, self._plan.image_pins.get(build.image or "", build.image), build.system_packages
+        )
+        return Setting(cell.settings, framework, image, build.glibc or glibc, self._runtime.name)
 
     def _image(self, cell: Cell, named: str | None, additions: tuple[str, ...]) -> tuple[str | None, str]:
         if named:

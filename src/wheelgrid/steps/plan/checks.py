@@ -7,15 +7,18 @@ from functools import cached_property
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier
+from packaging.utils import canonicalize_name
 
 from wheelgrid.base.errors import ConfigError, suggest
 from wheelgrid.base.globs import matching
 from wheelgrid.base.secrets import is_storage_key
 from wheelgrid.model.config.settings import DEFAULT_SUITE, CellSettings, Stage, Suite
-from wheelgrid.model.frameworks import read_specifier
+from wheelgrid.model.frameworks import framework_named, read_specifier
 from wheelgrid.model.templates import FRAMEWORK_VERSION
 from wheelgrid.model.waivers import read_waivers
 from wheelgrid.source.state import Snapshot
+
+_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]*"
 
 
 class SettingsCheck:
@@ -51,6 +54,13 @@ class SettingsCheck:
         package = settings.package
         self._paths("package.path", [package.path])
         self._paths("package.inputs", package.inputs)
+        for name in package.build_from_source:
+            if not re.fullmatch(_NAME, name):
+                raise self._error(
+                    "package.build-from-source", f"'{name}' is not a name", "A version or URL goes in the requirement."
+                )
+            if canonicalize_name(name) in framework_named(settings.framework.package).distributions:
+                raise self._error("package.build-from-source", f"{name} is the framework", "That must be a wheel.")
         if package.setup_script:
             self._paths("package.setup-script", [posixpath.join(package.path, package.setup_script)])
         label = (package.local_version or "x").replace(FRAMEWORK_VERSION, "x")
@@ -70,7 +80,7 @@ class SettingsCheck:
         given = (framework.index, framework.url, framework.version, framework.version_from, settings.framework_axis)
         if not framework.package and any(given):
             raise self._error("framework.package", "it is missing", "Name it, such as paddlepaddle-gpu.")
-        if framework.package and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", framework.package):
+        if framework.package and not re.fullmatch(_NAME, framework.package):
             raise self._error(
                 "framework.package", f"'{framework.package}' is not a name", "A version goes in framework.version."
             )
