@@ -18,6 +18,7 @@ from .workspace import ProblemError, Workspace, say
 _DRIVER = ("libcuda.so*", "libnvidia-*.so*", "libnvcuvid.so*", "libnvoptix.so*")
 # NVIDIA's distributions that are not named as their libraries begin.
 _NVIDIA_LIBRARIES = {"runtime": "cudart", "nvjitlink": "nvJitLink", "cusparselt": "cusparseLt", "nvtx": "nvToolsExt"}
+_LIBRARY = re.compile(r"(?!.*\.(cpython-|abi3))[^*?[]+\.so[0-9.]*")
 _REQUIREMENT = re.compile(r"([\w.-]+)\s*(?:\[(.*?)\])?")
 
 
@@ -61,7 +62,7 @@ def _provided_libraries(workspace: Workspace[Any], wheel: Path) -> Iterator[str]
         seen.add(match[0])
         name, extras = re.sub(r"[_.]", "-", match[1].lower()), re.findall(r"[\w-]+", match[2] or "")
         if installed := next(iter(Distribution.discover(name=name, path=[str(workspace.site)])), None):
-            yield from (file.name for file in installed.files or () if re.fullmatch(r"lib.*\.so[0-9.]*", file.name))
+            yield from (file.name for file in installed.files or () if _LIBRARY.fullmatch(file.name))
             waiting += [text for text in installed.requires or () if not _is_optional(text, extras)]
         # The build's environment need not hold what the wheel requires, but NVIDIA's names say enough.
         elif nvidia := re.fullmatch(r"nvidia-(?:cuda-)?([a-z]+)(?:-cu[0-9]+)?|cuda-toolkit", name):
