@@ -159,6 +159,6 @@ def _refuse_web_page(url: str, download: Path) -> None:
     """Everything that is downloaded is an archive, and a server under maintenance may answer 200 with a page."""
     with download.open("rb") as file:
         start = file.read(4)
-    if not start.startswith((b"PK", b"BZh")):
+    if not start.startswith((b"PK", b"BZh", b"\x1f\x8b")):
         download.unlink()
         raise InfrastructureError(f"{url} sent a web page or other text in place of the file.", "Retry later.")
