@@ -22,6 +22,7 @@ from packaging.utils import canonicalize_name
 
 from wheelgrid.base.files import sha256_of_value
 from wheelgrid.base.secrets import without_credentials
+from wheelgrid.environment.images.recipe import MANYLINUX
 from wheelgrid.environment.workdir import WorkDir
 from wheelgrid.model.axes import cuda_version
 from wheelgrid.model.records import Cell, Environment, Pin, Recipe, ToolPin
@@ -123,11 +124,22 @@ def _from_lock(materials: Materials) -> Iterator[Component]:
     if cell.cuda != "cpu":
         parts = list(_from_tools("toolkit-package", recipe.toolchains.get("cuda", ()) if recipe else ()))
         yield _component("toolkit", "platform", "CUDA Toolkit", cuda_version(cell.cuda), components=parts)
+    if recipe:
+        yield from (part | {"type": "application", "scope": "excluded"} for part in _compilers_in(recipe))
     if materials.image and cell.settings.build.image:
         name, _, digest = (recipe.base if recipe else materials.image).rpartition("@")
         yield _component("image", "container", name or digest, digest, scope="excluded")
     for pin in materials.environment.packages:
         yield _from_pin("build-requirement", "library", pin, "excluded")
+
+
+def _compilers_in(recipe: Recipe) -> Iterator[Component]:
+    if pins := recipe.toolchains.get(MANYLINUX):
+        yield from _from_tools("compiler", (pin for pin in pins if pin.name.startswith(("gxx_impl", "sysroot"))))
+        return
+    for match in filter(None, (re.fullmatch(r"(g\+\+-\d+)=(.+)", text) for text in recipe.debian_packages)):
+        purl = f"pkg:deb/debian/{quote(match[1])}@{quote(match[2])}"
+        yield _component("compiler", "application", match[1], match[2], purl=purl)
 
 
 def _from_submodules(submodules: Mapping[str, tuple[str, str | None]]) -> Iterator[Component]:
@@ -172,7 +184,7 @@ def _from_binaries(archive: zipfile.ZipFile) -> Iterator[Component]:
 
 
 def _compilers_of(file: IO[bytes]) -> Iterator[Component]:
-    """Each compiler signs its objects, so this holds in any image and for any CC."""
+    """Each compiler signs its objects, so this holds in any image, for any CC, and for static libraries."""
     from elftools.common.exceptions import ELFError
     from elftools.elf.elffile import ELFFile
 
@@ -182,5 +194,5 @@ def _compilers_of(file: IO[bytes]) -> Iterator[Component]:
         for line in section.data().decode(errors="replace").split("\0") if section else ():
             if match := re.search(r"(GCC): \(.*\) (\d[\d.]*)|(clang) version (\d[\d.]*)", line):
                 name, version = filter(None, match.groups())
-                found = _component("compiler", "application", name, version, description=line, scope="excluded")
-                yield found | {"bom-ref": f"compiler/{line}"}
+                found = _component("object-compiler", "application", name, version, description=line, scope="excluded")
+                yield found | {"bom-ref": f"object-compiler/{line}"}
