@@ -139,3 +139,10 @@ def test_keys_are_required_on_a_push_and_never_shown(project, index):
     check = doctor(project, *PUSH, env=both)["keys bos"]
     assert check["status"] == "ok" and "k1" not in str(check) and "s2" not in str(check)
     assert "pull request" in doctor(project, "--event", "pr", env=both)["keys bos"]["detail"]
+
+
+def test_an_index_needs_a_token_or_the_jobs_identity(project, index):
+    project.configure(publish=[{"to": f"pypi+{index.url}", "branches": ["main"]}]).commit()
+    assert "set UV_PUBLISH_TOKEN" in doctor(project, *PUSH, code=3)["keys pypi"]["detail"]
+    assert doctor(project, *PUSH, env={"PYPI_ID_TOKEN": "x"})["keys pypi"]["detail"] == "trusted publishing"
+    assert doctor(project, "--event", "pr", env={"TWINE_PASSWORD": "x"})["keys pypi"]["status"] == "warning"

@@ -1,0 +1,74 @@
+import re
+
+import pytest
+from support.planning import plan_of
+
+from wheelgrid.base.errors import ConfigError, PublishRefusedError
+from wheelgrid.model.event import detect_event
+
+# Planning sends nothing, but no default is left to chance.
+LOCAL = 'endpoint = "http://127.0.0.1:1/"\n'
+PYPI = f'[[publish]]\nto = "pypi"\ntags = "v*"\n{LOCAL}'
+PRIVATE = '[[publish]]\nto = "pypi+http://127.0.0.1:1/"\ntags = "v*"\n'
+GITHUB = f'[[publish]]\nto = "github://acme/ops"\ntags = "v*"\n{LOCAL}'
+ONE = '[matrix]\ncuda = "cu130"\npython = ["3.12", "3.13"]\n'
+TWO_CUDAS = '[matrix]\ncuda = ["cu129", "cu130"]\npython = "3.12"\n'
+TWO_TORCHES = f'{ONE}framework = ["2.13", "2.14"]\n[framework]\npackage = "torch"\n'
+REPAIR = "[build]\nrepair = true\n"
+ON_PUSH = '[[override]]\nwhen.event = "push"\n'
+
+
+def label(text):
+    return f'[package]\nlocal-version = "{text}"\n'
+
+
+@pytest.mark.parametrize(
+    ("refused", "reason", "sound"),
+    [
+        (ONE + PYPI, "no linux_x86_64 wheel", ONE + PYPI + REPAIR),
+        (ONE + PYPI + REPAIR + ON_PUSH + "build.repair = false", "no linux_x86_64", ONE + PRIVATE),
+        (ONE + PYPI + REPAIR + label("{cuda}"), "no local version", ONE + PRIVATE + label("{cuda}")),
+        (TWO_CUDAS + PYPI + REPAIR, "of one name", TWO_CUDAS + PYPI + 'when.cuda = "cu130"\n' + REPAIR),
+        (TWO_CUDAS + GITHUB, "of one name", TWO_CUDAS + GITHUB + label("{cuda}")),
+        (TWO_CUDAS + PRIVATE, "of one name", TWO_CUDAS + PRIVATE.replace(":1/", ":1/{cuda}/")),
+        (TWO_TORCHES + GITHUB + label("{cuda}"), "of one name", TWO_TORCHES + GITHUB + label("{framework_version}")),
+        (ONE + GITHUB + 'branches = "main"', "belongs to a tag", ONE + PRIVATE + 'branches = "main"'),
+        (ONE + GITHUB + 'latest = "s3://wheels/"', "latest means nothing", ONE + GITHUB + 'size-limit = "1g"'),
+        (ONE + GITHUB.replace("/ops", ""), "names no repository", ONE + GITHUB.replace("/ops", "/o.p-s/")),
+        (ONE + PRIVATE.replace("//", "//me:hidden@"), "a password belongs", ONE + PRIVATE),
+        (ONE + PRIVATE.replace("pypi+", ""), "must start with", ONE + PRIVATE),
+        (ONE + PRIVATE.replace(":1/", ":x/"), "not a service's URL", ONE + PRIVATE),
+        (ONE + PRIVATE + LOCAL, "take out endpoint", ONE + PRIVATE + 'check-url = "http://127.0.0.1:1/x"'),
+    ],
+    ids=range(14),
+)
+def test_a_pull_requests_plan_finds_what_the_tags_push_would_meet(tmp_path, refused, reason, sound):
+    with pytest.raises(ConfigError, match=rf"publish\[1\].*{reason}") as caught:
+        plan_of(tmp_path, refused, "pr")
+    assert "hidden" not in str(caught.value)
+    assert plan_of(tmp_path, sound, "pr").publications
+
+
+def test_a_package_that_may_tag_its_own_wheel_is_judged_once_it_is_built(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert plan_of(tmp_path, ONE + PYPI + '[build]\ncommand = "make wheel"')
+    (tmp_path / "setup.cfg").write_text("[bdist_wheel]\nplat_name = manylinux2014_x86_64\n")
+    assert plan_of(tmp_path, ONE + PYPI)
+
+
+@pytest.mark.parametrize(
+    ("name", "ref", "trigger"),
+    [
+        ("release", "refs/tags/v1", 'push: { tags: ["v*"] }'),
+        ("create", "refs/tags/v1", 'push: { tags: ["v*"] }'),
+        ("workflow_dispatch", "refs/heads/main", 'push: { branches: ["main"] }'),
+    ],
+)
+def test_an_event_that_looks_like_a_release_names_the_trigger_that_is_one(name, ref, trigger):
+    environ = {"GITHUB_EVENT_NAME": name, "GITHUB_REF": ref}
+    event = detect_event(environ)
+    assert event.kind == "local" and f"GitHub's {name} event" in event.why_not_a_push
+    assert trigger in event.why_not_a_push
+    with pytest.raises(PublishRefusedError, match=re.escape(trigger)):
+        detect_event(environ, "push")
+    assert detect_event(environ | {"GITHUB_EVENT_NAME": "push"}).why_not_a_push is None
