@@ -167,6 +167,18 @@ def test_a_push_goes_from_job_to_job_and_publishes_every_cell(docker_project, pu
     assert github.given_secrets == {"publish"}
 
 
+def test_a_push_with_a_failed_cell_fills_only_the_cache_of_objects(publishing, tmp_path):
+    # The entry alone would let the other cell through.
+    entry = publishing.tables["publish"][0] | {"when": {"flavor": "good"}}
+    broken = {"when": {"flavor": "bad"}, "test": {"before": ["exit 1"]}}
+    publishing.configure(matrix={"flavor": ["good", "bad"]}, override=[broken], publish=[entry])
+    publishing.configure(cache={"url": (tmp_path / "cache").as_uri()}).commit()
+    github = GitHub(publishing, "push")
+    github.run("wheelgrid-push.yml")
+    assert (github.results["passed"], github.results["publish"]) == ("failure", "success"), github.log
+    assert [path.name for path in tmp_path.glob("cache/*")] == ["objects"] and not (tmp_path / "published").exists()
+
+
 def test_a_push_that_the_matrix_does_not_publish_is_green(publishing, tmp_path):
     github = GitHub(publishing, "push", "refs/tags/v1")
     github.run("wheelgrid-push.yml")

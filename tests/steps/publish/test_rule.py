@@ -15,7 +15,7 @@ from wheelgrid.model import records
 from wheelgrid.model.event import Event, detect_event
 from wheelgrid.model.findings import AuditResult, finding
 from wheelgrid.steps.publish.rule import Evidence, objections, why_no_upload
-from wheelgrid.steps.publish.step import check_before_building
+from wheelgrid.steps.publish.step import check_before_building, keep_objects
 from wheelgrid.storage.buckets.endpoints import public_url
 from wheelgrid.storage.urls import parse_folder
 
@@ -254,3 +254,28 @@ def test_the_sdks_are_imported_only_when_used():
     code = "import sys, json, wheelgrid.steps.publish.step; print(json.dumps(list(sys.modules)))"
     modules = set(json.loads(subprocess.check_output([sys.executable, "-c", code])))
     assert not modules & {"boto3", "botocore", "baidubce"}
+
+
+def test_a_push_whose_build_ran_out_of_time_keeps_its_objects_and_nothing_else(checkout, place, server, tmp_path):
+    run = make_run(checkout, place, cells=[CELL, OTHER], to="{cuda}/", cache=True)
+    timed_out = run.folder.read_record(CELL).changed(status="failed", step="build", wheel=None, audit=None)
+    (run.folder.cell_folder(CELL) / "objects.tar").write_bytes(b"half of them")
+
+    def refused(record, event=PUSH):
+        run.folder.write_record(record)
+        with pytest.raises(PublishRefusedError):
+            run.publish(event)
+        keep_objects(run.folder, event, checkout, place.keys, run.progress.append)
+
+    refused(timed_out, Event("pr", PUSH.ref))
+    refused(timed_out, Event("push", "refs/heads/topic"))
+    for fields in ({"event": "pr"}, {"source": edited(timed_out.source)}, {"lock_sha256": "0" * 64}):
+        refused(timed_out.changed(**fields))
+    (checkout / "new.py").touch()
+    refused(timed_out)
+    assert server.requests == []
+    (checkout / "new.py").unlink()
+    with pytest.raises(PublishRefusedError, match="has the status 'failed'"):
+        run.publish()
+    assert all("cache/objects/" in request.key for request in server.writes)
+    assert run.cache.fetch_objects(CELL, tmp_path / "got") and (tmp_path / "got").read_bytes() == b"half of them"

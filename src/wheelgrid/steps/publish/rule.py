@@ -15,6 +15,7 @@ from wheelgrid.model.event import EVENT_NAMES, Event
 from wheelgrid.model.records import CellRecord, Plan, Source
 from wheelgrid.model.runfolder import RunFolder
 from wheelgrid.source.state import check_head_belongs_to, take_snapshot
+from wheelgrid.storage.shared_cache import OBJECTS
 
 _REASONS_SHOWN = 10
 
@@ -38,6 +39,12 @@ class Evidence:
     @property
     def built(self) -> list[CellRecord]:
         return [record for record in self.records.values() if record.built]
+
+    @property
+    def objects(self) -> dict[str, Path]:
+        """The archives of compiled objects, by cell. A build that failed or ran out of time may have left one too."""
+        paths = {cell_id: self.folder.cell_folder(cell_id) / OBJECTS for cell_id in self.records}
+        return {cell_id: path for cell_id, path in paths.items() if path.is_file()}
 
     @property
     def wheels(self) -> dict[str, Wheel]:
@@ -91,6 +98,9 @@ def objections(run: Evidence, event: Event, checkout: Path) -> list[str]:
     for cell_id, record in run.records.items():
         if record.built and (cell_id in leaving or run.plan.shared_cache):
             reasons.append(_objection_to_record(run, cell_id, record))
+    reasons += [
+        _objection_to_origin(run, cell_id, run.records[cell_id]) for cell_id in run.objects if run.plan.shared_cache
+    ]
     return list(dict.fromkeys(reason for reason in reasons if reason))
 
 
@@ -138,6 +148,18 @@ def permit(
     return Permit(run, checkout, environ, backoff, emit)
 
 
+def permit_for_objects(
+    run: Evidence, event: Event, checkout: Path, environ: Mapping[str, str], backoff: Backoff, emit: Emit
+) -> Permit:
+    """Like `permit`, for compiled objects alone: it asks where each cell came from, and not how it ended."""
+    reasons = [why_no_upload(run.plan, event), *objections_to_plan(run.plan, event)]
+    reasons += _objections_to_checkout(run, event, checkout)
+    reasons += [_objection_to_origin(run, cell_id, run.records[cell_id]) for cell_id in run.objects]
+    if any(reasons):
+        raise refusal([reason for reason in reasons if reason])
+    return Permit(run, checkout, environ, backoff, emit)
+
+
 def _changes(source: Source) -> str:
     return listing(source.changed_paths) or "see source.patch"
 
@@ -167,9 +189,8 @@ def _shortfall(cell_id: str, record: CellRecord | None, level: str) -> str | Non
     return None if record.built else f"{cell_id} has no wheel that passed its audit."
 
 
-def _objection_to_record(run: Evidence, cell_id: str, record: CellRecord) -> str | None:
-    plan, wheel = run.plan, record.wheel
-    assert wheel
+def _objection_to_origin(run: Evidence, cell_id: str, record: CellRecord) -> str | None:
+    plan = run.plan
     if record.id != cell_id:
         return f"The folder of {cell_id} holds the record of {record.id}."
     if record.event != "push":
@@ -178,12 +199,20 @@ def _objection_to_record(run: Evidence, cell_id: str, record: CellRecord) -> str
         return f"{cell_id} was recorded for {record.ref} at {record.commit[:12]}, not for this run."
     if not record.source.clean:
         return f"{cell_id} was built with uncommitted changes: {_changes(record.source)}."
+    if record.lock_sha256 is None or record.lock_sha256 != run.folder.lock_sha256():
+        return f"{cell_id} was not built under this run's lock.json."
+    return None
+
+
+def _objection_to_record(run: Evidence, cell_id: str, record: CellRecord) -> str | None:
+    wheel = record.wheel
+    assert wheel
+    if reason := _objection_to_origin(run, cell_id, record):
+        return reason
     if wheel.key is None:
         return f"{cell_id} tested a wheel that was built elsewhere."
     if wheel.built_by != "push":
         return f"The wheel of {cell_id} was compiled by {EVENT_NAMES[wheel.built_by]}."
-    if record.lock_sha256 is None or record.lock_sha256 != run.folder.lock_sha256():
-        return f"{cell_id} was not built under this run's lock.json."
     path = run.folder.wheel_file(record)
     if not path.is_file():
         return f"The wheel of {cell_id} is missing from the run folder."

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
-from wheelgrid.base.errors import PublishRefusedError
+from wheelgrid.base.errors import ConfigError, InfrastructureError, PublishRefusedError
 from wheelgrid.machine.backoff import Backoff
-from wheelgrid.machine.progress import Emit
+from wheelgrid.machine.progress import Emit, Notice
 from wheelgrid.model.config.publish import Publication
 from wheelgrid.model.event import Event
 from wheelgrid.model.records import Plan
@@ -15,7 +15,7 @@ from wheelgrid.model.stored import Value
 from wheelgrid.steps.publish import rule
 from wheelgrid.steps.publish.after import run_after
 from wheelgrid.steps.publish.publisher import Publisher
-from wheelgrid.steps.publish.to_buckets import BucketPublisher
+from wheelgrid.steps.publish.to_buckets import BucketPublisher, store_objects
 from wheelgrid.steps.publish.to_github import GithubPublisher
 from wheelgrid.steps.publish.to_pypi import PypiPublisher
 from wheelgrid.storage.destinations import TELL_APART, Slot, collisions, find_destinations, foreseen_collisions
@@ -75,7 +75,11 @@ def publish(
             written=tuple(urls), dry_run=True, refusals=tuple(dict.fromkeys(refusals)), commands=commands
         )
     _refuse_any(objections)
-    permit = rule.permit(run, event, checkout, environ, backoff, emit)
+    try:
+        permit = rule.permit(run, event, checkout, environ, backoff, emit)
+    except PublishRefusedError:
+        keep_objects(folder, event, checkout, environ, emit, backoff)
+        raise
     for publisher in publishers:
         publisher.check_credentials(environ)
     uploads = [publisher.prepare(permit) for publisher in publishers]
@@ -85,6 +89,28 @@ def publish(
     written = dict.fromkeys(url for url, is_new in done if is_new)
     unchanged = dict.fromkeys(url for url, _ in done if url not in written)
     return PublishResult(written=tuple(written), unchanged=tuple(unchanged), commands=commands)
+
+
+def keep_objects(
+    folder: RunFolder,
+    event: Event,
+    checkout: Path,
+    environ: Mapping[str, str],
+    emit: Emit,
+    backoff: Backoff | None = None,
+) -> None:
+    """Gives the shared cache what a push compiled, though its cells fell short, for the next push to go on from.
+
+    The run has failed already, and for a better reason than any fault here, which is therefore only a warning.
+    """
+    run = rule.Evidence(folder, folder.read_plan(), folder.read_records())
+    if not (run.plan.shared_cache and run.objects) or rule.why_no_upload(run.plan, event):
+        return
+    try:
+        for url in store_objects(rule.permit_for_objects(run, event, checkout, environ, backoff or Backoff(), emit)):
+            emit(Notice(f"Kept the compiled objects for the next push: {url}"))
+    except (ConfigError, InfrastructureError, PublishRefusedError) as error:
+        emit(Notice(f"The compiled objects were not kept: {error.problem}", warning=True))
 
 
 def _publishers(

@@ -91,6 +91,17 @@ class BucketPublisher:
                     yield self._cache / OBJECTS_ENTRY.format(wheel.record.id)
 
 
+def store_objects(permit: Permit) -> list[str]:
+    """Writes the cells' compiled objects to the shared cache and nothing else, and returns their URLs."""
+    plan, cache = permit.run.plan, permit.run.plan.shared_cache
+    assert cache
+    root = parse_folder(cache.url, cache.endpoint, permit.environ, cache.credentials)
+    store = Store(_connect(root.location, root.credentials, permit.environ), root.location, permit.backoff, permit.emit)
+    for cell_id, path in permit.run.objects.items():
+        shared_cache.store_objects(store, root.key, cell_id, path, plan.source.commit_time)
+    return [str(root / OBJECTS_ENTRY.format(cell_id)) for cell_id in permit.run.objects]
+
+
 def _accounts_of(urls: Sequence[BucketUrl]) -> list[tuple[Location, str | None]]:
     """Each bucket, once for each name of credentials that it is written with."""
     return list(dict.fromkeys((url.location, url.credentials) for url in urls))
@@ -174,5 +185,5 @@ def _fill_cache(store: Store, root: str, run: Evidence) -> None:
         assert record.wheel
         shared_cache.store_wheel(store, root, record.wheel, run.folder.wheel_file(record))
         shared_cache.note_commit(store, root, record)
-        if (objects := run.folder.cell_folder(record.id) / OBJECTS).is_file():
-            shared_cache.store_objects(store, root, record.id, objects, run.plan.source.commit_time)
+    for cell_id, path in run.objects.items():
+        shared_cache.store_objects(store, root, cell_id, path, run.plan.source.commit_time)

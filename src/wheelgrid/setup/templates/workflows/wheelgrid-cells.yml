@@ -8,6 +8,9 @@ on:
       uploads:
         description: Whether the matrix publishes this event's wheels.
         value: ${{ jobs.lock.outputs.uploads }}
+      caches:
+        description: Whether the matrix has a shared cache.
+        value: ${{ jobs.lock.outputs.caches }}
 
 permissions:
   contents: read
@@ -18,6 +21,7 @@ jobs:
     outputs:
       cells: ${{ steps.lock.outputs.cells }}
       uploads: ${{ steps.lock.outputs.uploads }}
+      caches: ${{ steps.lock.outputs.caches }}
     steps:
       - uses: actions/checkout@v4
         with: { fetch-depth: 0, submodules: recursive, persist-credentials: false }

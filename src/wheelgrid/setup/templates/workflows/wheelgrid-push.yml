@@ -14,7 +14,9 @@ jobs:
 
   publish:
     needs: cells
-    if: ${{ needs.cells.outputs.uploads != 'false' }}
+    if: >-
+      ${{ !cancelled() && needs.cells.outputs.uploads != 'false'
+      && (needs.cells.result == 'success' || needs.cells.outputs.caches == 'true') }}
     runs-on: ubuntu-24.04
     # Keep the credentials in this environment, and limit it to the branches and tags that publish.
     environment: publish
@@ -30,6 +32,9 @@ jobs:
       # The plan holds destinations and commands. Merging refuses one that is not the lock job's.
       - uses: actions/download-artifact@v4
         with: { name: locked, path: "${{ runner.temp }}/earlier/locked" }
-      - run: wheelgrid publish --from "$RUNNER_TEMP/earlier"
+      # After a failure no wheel goes out, but a [cache] still gets what was compiled.
+      - if: ${{ needs.cells.result != 'success' }}
+        run: echo ONLY=--objects-only >> "$GITHUB_ENV"
+      - run: wheelgrid publish --from "$RUNNER_TEMP/earlier" ${ONLY:+"$ONLY"}
         # For credentials = "NAME" in the matrix, add BOS_ACCESS_KEY_ID_NAME and so on.
         env: "@SECRETS@"
