@@ -45,6 +45,13 @@ def torch(session: nox.Session) -> None:
     session.run("pytest", "tests/extensions/real_torch.py", *session.posargs, env={"CI": "true"})
 
 
+@nox.session(default=False, reuse_venv=True)
+def release(session: nox.Session) -> None:
+    """A PyTorch extension from a tag's push to `pip install`: two torch versions, two Pythons, two publishers."""
+    install(session, "run", "dev")
+    session.run("pytest", "tests/extensions/real_release.py", *session.posargs, env={"CI": "true"})
+
+
 @nox.session(default=False, venv_backend="none")
 def arm(session: nox.Session) -> None:
     """One aarch64 cell under emulation. Run scripts/enable-arm-emulation first."""
