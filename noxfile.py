@@ -52,6 +52,13 @@ def release(session: nox.Session) -> None:
     session.run("pytest", "tests/extensions/real_release.py", *session.posargs, env={"CI": "true"})
 
 
+@nox.session(default=False, reuse_venv=True)
+def toolchains(session: nox.Session) -> None:
+    """Repaired CUDA wheels in the default images of the further Pythons and toolkits, imported on glibc 2.28."""
+    install(session, "run", "dev")
+    session.run("pytest", "tests/extensions/real_toolchains.py", *session.posargs, env={"CI": "true"})
+
+
 @nox.session(default=False, venv_backend="none")
 def arm(session: nox.Session) -> None:
     """One aarch64 cell under emulation. Run scripts/enable-arm-emulation first."""
@@ -69,10 +76,10 @@ def bench(session: nox.Session) -> None:
 
 @nox.session(default=False, reuse_venv=True)
 def pin(session: nox.Session) -> None:
-    """Write requirements/*.txt anew; with `-- images`, the default images' pins."""
+    """Write requirements/*.txt anew; with `-- images [NAME...]`, the default images' pins."""
     install(session, "run", "bench")
-    if session.posargs == ["images"]:
-        session.run("python", "scripts/pin_images.py")
+    if session.posargs[:1] == ["images"]:
+        session.run("python", "scripts/pin_images.py", *session.posargs[1:])
         return
     options = ["--quiet", "--generate-hashes", "--allow-unsafe", "--strip-extras", "--no-header", "--no-annotate"]
     options += ["--no-emit-index-url", "--no-emit-find-links", "--no-emit-options", *session.posargs]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from wheelgrid.model.event import Event
 from wheelgrid.model.records import Cell, Plan
 from wheelgrid.packages.index import list_wheels
 from wheelgrid.setup.check import Check
-from wheelgrid.steps.lock.offers import index_of, require_offers
+from wheelgrid.steps.lock.offers import UnpublishedError, index_of, require_offers
 from wheelgrid.steps.publish.rule import matching_publications
 from wheelgrid.storage.buckets.credentials import credentials_used
 from wheelgrid.storage.services.credentials import find_password
@@ -78,9 +79,11 @@ def _ask_for_wheel(network: Network, url: str) -> str:
 
 def _ask_for_framework(network: Network, index: str, package: str, cells: Sequence[Cell]) -> str:
     links = list_wheels(network, index, package)
+    served = 0
     for cell in cells:
-        require_offers(links, cell, index)
-    return f"{index} has {package} for {counted(len(cells), 'cell')}"
+        with suppress(*[UnpublishedError] * cell.settings.framework.skip_unpublished):
+            served += bool(require_offers(links, cell, index))
+    return f"{index} has {package} for {counted(served, 'cell')}"
 
 
 def check_keys(plan: Plan, event: Event, environ: Mapping[str, str]) -> Iterator[Check]:

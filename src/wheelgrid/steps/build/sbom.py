@@ -100,6 +100,9 @@ def _pypi_purl(name: str, version: str, filename: str) -> str:
 
 
 def _from_pin(role: str, kind: str, pin: Pin, scope: str) -> Component:
+    if origin := pin.source and pin.source.origin:
+        public = [{"type": "vcs", "url": str(origin).removeprefix("git+")}] * origin.url.startswith("git+https:")
+        return _component(role, kind, pin.name, pin.version, origin.sha256, externalReferences=public, scope=scope)
     purl = _pypi_purl(pin.name, pin.version, pin.filename)
     return _component(role, kind, pin.name, pin.version, pin.sha256, purl=purl, scope=scope)
 
