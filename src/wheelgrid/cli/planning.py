@@ -46,6 +46,7 @@ def give_job_matrix(planned: Planned, screen: Screen) -> None:
     ]
     github.set_output(screen.environ, "cells", jobs)
     github.set_output(screen.environ, "uploads", why_no_upload(planned.plan, planned.event) is None)
+    github.set_output(screen.environ, "caches", planned.plan.shared_cache is not None)
 
 
 def _row(cell: Cell) -> list[str]:
