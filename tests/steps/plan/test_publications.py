@@ -2,6 +2,7 @@ import re
 
 import pytest
 from support.planning import plan_of
+from support.project import REPOSITORY
 
 from wheelgrid.base.errors import ConfigError, PublishRefusedError
 from wheelgrid.model.event import detect_event
@@ -47,6 +48,13 @@ def test_a_pull_requests_plan_finds_what_the_tags_push_would_meet(tmp_path, refu
         plan_of(tmp_path, refused, "pr")
     assert "hidden" not in str(caught.value)
     assert plan_of(tmp_path, sound, "pr").publications
+
+
+def test_the_how_to_plans_what_it_says(tmp_path):
+    text = re.search(r"(?s)```toml\n(.*?)```", (REPOSITORY / "docs/how-to/release.md").read_text())[1]
+    plan = plan_of(tmp_path, text, "push")
+    assert [len(publication.to) for publication in plan.publications] == [8, 2]
+    assert not any(plan.cell(cell_id).settings.framework.index for cell_id in plan.publications[1].to)
 
 
 def test_a_package_that_may_tag_its_own_wheel_is_judged_once_it_is_built(tmp_path, monkeypatch):
