@@ -1,12 +1,13 @@
 """A release, from a tag's push to `pip install`, for two real PyTorch versions. `nox -s release` runs it.
 
-The tests are the stages of one release, in order. Each cell starts with an empty cache, as on a hosted runner, since
-the four together would take 20 GB.
+The tests are the stages of one release, in order. The cache keeps one cell's packages at a time, about 8 GB, since
+the four together would take three times that.
 """
 
 import os
 import shutil
 import zipfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -20,8 +21,8 @@ from wheelgrid.environment.venv import unpack
 
 CELLS = {
     f"cu130-py{python.replace('.', '')}-x86_64-fw{torch}": (python, torch)
-    for python in ("3.12", "3.14")
-    for torch in ("2.13", "2.14")
+    for torch in ("2.14", "2.13")
+    for python in ("3.14", "3.12")
 }
 KEYS = {"UV_PUBLISH_TOKEN": INDEX_TOKEN, "GH_TOKEN": GITHUB_TOKEN}
 TAG_PUSH = {"GITHUB_EVENT_NAME": "push", "GITHUB_REF": "refs/tags/v1.0"}
@@ -36,8 +37,10 @@ print(ctypes.cast(ctypes.CDLL(None).gnu_get_libc_version, ctypes.CFUNCTYPE(ctype
 @pytest.fixture(scope="module")
 def release(tmp_path_factory, engine):
     home = tmp_path_factory.mktemp("release")
+    # A cache that is kept saves the next run some downloads.
+    cache = Path(os.environ.get("RELEASE_TEST_CACHE", home / "cache"))
     with pypiserver(home / "server") as url, IndexFront(url) as index, GitHubServer() as github:
-        env = {"WHEELGRID_CACHE": str(home / "cache"), "WHEELGRID_HISTORY": str(home / "history"), **KEYS}
+        env = {"WHEELGRID_CACHE": str(cache), "WHEELGRID_HISTORY": str(home / "history"), **KEYS}
         project = Project(home / "checkout", env, {"base-image": "", "retries": 0, "gpus": []})
         project.runtime = "docker"
         project.copy_from(PROJECTS / "torch_scale").configure(
@@ -53,14 +56,24 @@ def release(tmp_path_factory, engine):
         )
         project.commit()
         git(project.root, "tag", "v1.0")
-        yield SimpleNamespace(project=project, home=home, index=index, simple=f"{url}simple/", github=github, wheels={})
+        lock = project.wheelgrid("lock", env=TAG_PUSH, folder=home / "run").read("lock.json")
+        servers = {"index": index, "simple": f"{url}simple/", "github": github}
+        yield SimpleNamespace(project=project, home=home, cache=cache, lock=lock, wheels={}, **servers)
     remove(home / "cache")
 
 
-@pytest.mark.parametrize("cell", CELLS)
+@pytest.fixture(params=CELLS)
+def cell(request, release):
+    needed = str(release.lock["cells"][request.param])
+    remove(release.cache / "push/unpacked")
+    for download in release.cache.glob("push/downloads/*"):
+        if download.name not in needed:
+            remove(download)
+    return request.param
+
+
 def test_a_cell_is_built_repaired_and_tested_and_runs_on_glibc_2_28(release, machine, cell):
     (python, torch), home, project = CELLS[cell], release.home, release.project
-    remove(home / "cache")
     project.wheelgrid("build", "--cell", cell, env=TAG_PUSH, folder=home / "run")
     result = project.wheelgrid("test", "--cell", cell, env=TAG_PUSH, folder=home / "run")
     record, wheel = result.record(cell), result.wheel(cell)
@@ -74,7 +87,7 @@ def test_a_cell_is_built_repaired_and_tested_and_runs_on_glibc_2_28(release, mac
     release.wheels[cell] = wheel
 
     unpack(wheel, home / "old")
-    for site in home.glob("cache/push/unpacked/*/site"):
+    for site in release.cache.glob("push/unpacked/*/site"):
         shutil.copytree(site, home / "old/site", dirs_exist_ok=True, copy_function=os.link)
     ran = on_glibc_2_28(machine, python, home / "old/site", USE)
     remove(home / "old")
