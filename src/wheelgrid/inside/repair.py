@@ -35,16 +35,17 @@ def repair(workspace: Workspace[Any], out: Path, policy: str, exclude: Sequence[
     say(f"+ {shlex.join(command)}")
     left_out = sorted({*_DRIVER, *exclude, *_provided_libraries(workspace, wheel)})
     say(f"These libraries are never copied in: {' '.join(left_out)}")
+    env = {**workspace.env, "AUDITWHEEL_LD_LIBRARY_PATH": _search_path(workspace.env)}
     ended = subprocess.run(
         [workspace.python, "-m", *command, *(f"--exclude={name}" for name in left_out)],
         cwd=workspace.source,
-        env={**workspace.env, "AUDITWHEEL_LD_LIBRARY_PATH": _search_path(workspace.env)},
+        env=env,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     )
     say(output := ended.stdout.decode(errors="replace"))
     if ended.returncode:
-        subprocess.run([workspace.python, "-m", "auditwheel", "show", wheel], env=workspace.env)
+        subprocess.run([workspace.python, "-m", "auditwheel", "show", wheel], cwd=workspace.source, env=env)
         raise _explained(output, policy, ended.returncode)
 
 

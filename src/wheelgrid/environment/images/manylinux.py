@@ -20,6 +20,9 @@ def arrange_compiler(folder: Path, arch: str) -> None:
     for tool in ("cc", "gcc", "c++", "g++"):
         for prefix in ("", f"{arch}-linux-gnu-"):
             (folder / COMPILERS / f"{prefix}{tool}").symlink_to(f"../bin/{triple}-{tool}")
+    # Without its own copy, GCC looks for the linker on PATH, where the build puts a wrapper that sees every link.
+    (folder / triple / "bin/ld").unlink()
+    (folder / COMPILERS / "ld").symlink_to(f"../bin/{triple}-ld")
     (private,) = folder.glob(f"lib/gcc/{triple}/*")
     # It only adds the toolchain's folder to every RPATH.
     (private / "specs").unlink()
