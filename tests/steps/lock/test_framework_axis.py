@@ -1,3 +1,7 @@
+import json
+import subprocess
+import sys
+
 import pytest
 from support.planning import ONE_CELL, plan_of
 from support.project import CELL, OTHER_PYTHON, PUSH, PYTHON
@@ -88,3 +92,11 @@ def test_a_combination_that_is_not_published_fails_the_lock_or_is_left_out_all_t
     published = sorted(wheel.name.split("-")[1] for wheel in (tmp_path / "bucket").rglob("*.whl"))
     assert published == ["1.0+tinyfw1.0", "1.0+tinyfw2.1"]
     assert "has no wheel for any selected cell" in project.wheelgrid("build", "--cell", f"{OTHER_CELL}-*", code=2).err
+
+
+def test_a_nox_tag_selects_a_framework_version(project):
+    project.configure(matrix={"framework": ["2.1", "2.13"]})
+    project.write({"noxfile.py": "import wheelgrid.nox\n\nwheelgrid.nox.register()\n"})
+    command = [sys.executable, "-m", "nox", "--list", "--json", "--tags", "fw2.1"]
+    listed = subprocess.check_output(command, cwd=project.root, env=project.environment())
+    assert [entry["session"] for entry in json.loads(listed)] == [f"build_ops({CELL}-fw2.1)"]
