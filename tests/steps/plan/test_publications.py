@@ -60,6 +60,9 @@ def test_the_how_to_plans_what_it_says(tmp_path):
 def test_a_package_that_may_tag_its_own_wheel_is_judged_once_it_is_built(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert plan_of(tmp_path, ONE + PYPI + '[build]\ncommand = "make wheel"')
+    (tmp_path / "pyproject.toml").write_text('[tool.cibuildwheel]\nmanylinux-x86_64-image = "manylinux_2_28"\n')
+    with pytest.raises(ConfigError, match="no linux_x86_64"):
+        plan_of(tmp_path, ONE + PYPI)
     (tmp_path / "setup.cfg").write_text("[bdist_wheel]\nplat_name = manylinux2014_x86_64\n")
     assert plan_of(tmp_path, ONE + PYPI)
 

@@ -13,6 +13,7 @@ from wheelgrid.machine.backoff import Backoff
 from wheelgrid.model.event import Event
 from wheelgrid.steps.publish import to_github
 from wheelgrid.storage.pages import parse_page
+from wheelgrid.storage.services import http
 
 TAG = "ops/v1.0"
 CELLS = [CELL, "cu129-py312-x86_64"]
@@ -99,13 +100,18 @@ def test_a_rerun_finishes_from_any_write_even_with_a_rebuilt_wheel(release_run, 
     assert standing
 
 
-def test_retries_get_past_lost_responses_bad_gateways_and_rate_limits(release_run, github):
+def test_retries_get_past_lost_responses_bad_gateways_and_rate_limits(release_run, github, monkeypatch):
+    monkeypatch.setattr(http, "UNSTATED_PAUSE", 0)
     seen, github.bad_gateways = set(), 1
-    limits = [{"Retry-After": "0"}, {"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": "1"}]
+    limits = [{"Retry-After": "0"}, {"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": "1"}, {}]
 
     def fault(request):
         if limits:
-            return 403, {"message": "You have exceeded a rate limit."}, limits.pop()
+            return (
+                403,
+                {"message": "API rate limit exceeded." if limits[-1] else "A secondary rate limit."},
+                limits.pop(),
+            )
         key = (request.method, request.path, request.query.get("name"))
         return "lose" if request.is_write and key not in seen and not seen.add(key) else None
 

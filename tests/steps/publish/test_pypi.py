@@ -2,6 +2,7 @@ import email.policy
 import logging
 import re
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -73,9 +74,9 @@ def test_the_form_has_the_metadata_that_pypi_shows(checkout, front):
     head = f"Content-Type: {upload.headers['Content-Type']}\n\n".encode()
     parts = email.message_from_bytes(head + upload.body, policy=email.policy.HTTP).iter_parts()
     form = [(part.get_param("name", header="Content-Disposition"), part.get_payload(decode=True)) for part in parts]
-    assert form.pop() == ("content", run.wheel.read_bytes())
+    assert [form.pop(), form.pop()] == [(":action", b"file_upload"), ("content", run.wheel.read_bytes())]
     assert [f"{name}={text.decode()}" for name, text in form] == [
-        *(":action=file_upload", "protocol_version=1", "filetype=bdist_wheel", "pyversion=py3"),
+        *("protocol_version=1", "filetype=bdist_wheel", "pyversion=py3"),
         *(f"sha256_digest={run.record.wheel.sha256}", "metadata_version=2.1", "name=demo_ops", "version=1.0"),
         *("requires_python=>=3.9", "classifiers=A :: B", "classifiers=C"),
         *("project_urls=Home, https://example.invalid", "author=Zoë", "description=# Ops\n"),
@@ -155,6 +156,21 @@ def test_a_wheel_that_changes_on_its_way_is_not_sent_whole(checkout, front):
     with pytest.raises(PublishRefusedError, match="changed while"):
         run.publish()
     assert front.held() == {}
+
+
+@pytest.mark.slow
+def test_a_rerun_finishes_after_a_kill_in_the_middle_of_a_wheel(checkout, front, overwriting_server):
+    run = private(checkout, overwriting_server[0], cells=CELLS, padding=4 << 20)
+    code = (
+        "import os, sys, pathlib; from wheelgrid.model.event import Event;"
+        "from wheelgrid.model.runfolder import RunFolder;"
+        "from wheelgrid.steps.publish.step import publish; folder, checkout = map(pathlib.Path, sys.argv[1:]);"
+        "kill = lambda sent: 'cu130' in sent.name and sent.done and os.kill(os.getpid(), 9);"
+        "publish(RunFolder(folder), Event('push', 'refs/heads/main'), checkout, os.environ, kill)"
+    )
+    assert subprocess.run([sys.executable, "-c", code, run.folder.path, checkout], env=KEYS).returncode == -9
+    assert [url.rpartition("/")[2] for url in run.publish().written] == [wheel_name("1.0+cu130")]
+    assert front.held() == {path.name: path.read_bytes() for path in run.folder.path.glob("cells/*/*.whl")}
 
 
 def test_trusted_publishing(checkout, front, monkeypatch, caplog):

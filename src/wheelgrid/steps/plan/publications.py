@@ -17,6 +17,9 @@ from wheelgrid.storage.destinations import TELL_APART, Slot, foreseen_collisions
 from wheelgrid.storage.services.targets import WITH_REPAIR, WITHOUT_LABEL, find_targets
 from wheelgrid.storage.urls import parse_folder
 
+# A whole platform tag, and not the name of an image for cibuildwheel.
+_CHOOSES_TAG = re.compile(rb"(?i)plat[-_]name|(?<!/)manylinux_?\d\w*_(x86_64|aarch64|\{)|maturin|get_tag")
+
 
 def plan_publications(
     matrix: Matrix, pushed: Mapping[str, dict[str, str]], origin: str, checkout: Path
@@ -59,7 +62,7 @@ def _check_for_pypi(cell_id: str, settings: CellSettings, checkout: Path, where:
         repr((build.env, build.config_settings, build.before)).encode(),
         *(f.read_bytes() for f in files if f.is_file()),
     ]
-    if not any(re.search(rb"(?i)plat[-_]name|manylinux_?\d+_|maturin|get_tag", text) for text in texts):
+    if not any(_CHOOSES_TAG.search(text) for text in texts):
         raise ConfigError(f"{where}: PyPI takes no linux_{settings.arch} wheel, as {cell_id} would make.", WITH_REPAIR)
 
 

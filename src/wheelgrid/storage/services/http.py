@@ -25,7 +25,7 @@ from wheelgrid.storage.reader import with_retries
 
 T = TypeVar("T")
 NOT_THE_SERVICE = "something other than the service answered, such as a maintenance page"
-_LONGEST_PAUSE = 600
+UNSTATED_PAUSE, _LONGEST_PAUSE = 60, 600
 _log = logging.getLogger(__name__)
 
 
@@ -109,12 +109,19 @@ class Http:
             raise connection_error(error) from None
 
     def _pause_if_asked(self, response: requests.Response) -> bool:
-        """GitHub reports its rate limits as 403, with one of two headers."""
-        asked, reset = (response.headers.get(name, "") for name in ("Retry-After", "X-RateLimit-Reset"))
-        used_up = response.headers.get("X-RateLimit-Remaining") == "0" and reset.isdecimal()
-        if response.status_code not in (403, 429, 503) or not (asked.isdecimal() or used_up):
+        """GitHub reports its rate limits as 403, with one of two headers or only in words."""
+        if response.status_code not in (403, 429, 503):
             return False
-        seconds = min(int(asked) if asked.isdecimal() else max(0, int(reset) - time.time()), _LONGEST_PAUSE)
+        asked, reset = (response.headers.get(name, "") for name in ("Retry-After", "X-RateLimit-Reset"))
+        if asked.isdecimal():
+            seconds = float(asked)
+        elif response.headers.get("X-RateLimit-Remaining") == "0" and reset.isdecimal():
+            seconds = max(0, float(reset) - time.time())
+        elif "secondary rate limit" in response.text:
+            seconds = UNSTATED_PAUSE
+        else:
+            return False
+        seconds = min(seconds, _LONGEST_PAUSE)
         self.emit(Notice(f"The service asks for a pause; waiting {duration(seconds)}."))
         self.backoff.sleep(seconds)
         return True

@@ -67,10 +67,12 @@ class Index:
         part = f'--{boundary}\r\nContent-Disposition: form-data; name="{{}}"'
         head = "".join(f"{part.format(name)}\r\n\r\n{text}\r\n" for name, text in _form(wheel, sha256))
         head += f'{part.format("content")}; filename="{wheel.name}"\r\nContent-Type: application/octet-stream\r\n\r\n'
+        # The action comes last: pypiserver would otherwise store the half of a file that a killed client leaves it.
+        tail = f"\r\n{part.format(':action')}\r\n\r\nfile_upload\r\n--{boundary}--\r\n"
         response = self._http.send(
             "POST",
             target.url,
-            data=FileBody(wheel, sha256, self._http.emit, head.encode(), f"\r\n--{boundary}--\r\n".encode()),
+            data=FileBody(wheel, sha256, self._http.emit, head.encode(), tail.encode()),
             headers={"Content-Type": f"multipart/form-data; boundary={boundary}"},
             auth=self._auth(target.url),
             allow_redirects=False,
@@ -131,7 +133,6 @@ def _form(wheel: Path, sha256: str) -> list[tuple[str, str]]:
     fields = [(name.lower().replace("-", "_"), text) for name, text in metadata.items()]
     description = str(metadata.get_payload())
     return [
-        (":action", "file_upload"),
         ("protocol_version", "1"),
         ("filetype", "bdist_wheel"),
         ("pyversion", wheel.name.split("-")[-3]),
