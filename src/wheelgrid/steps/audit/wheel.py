@@ -38,7 +38,8 @@ def audit_wheel(
     """
     earlier = apply_waivers(expectation.findings, expectation.waive)
     # Reading every kernel takes time, which an audit that asks nothing of them is spared.
-    seen: SeenImages | None = {} if expectation.resolved or expectation.gpu_archs or expectation.base else None
+    asks = expectation.resolved or expectation.gpu_archs or expectation.base or expectation.budget.size
+    seen: SeenImages | None = {} if asks else None
     contents = read_wheel(wheel, expectation.python, seen)
     diff, why_no_diff = None, expectation.about_base
     if expectation.base:

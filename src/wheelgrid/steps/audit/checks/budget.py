@@ -19,6 +19,7 @@ def check_budget(wheel: Contents, budget: Budget, diff: Diff | None, why_no_diff
     """Yields a finding for each limit that is exceeded, which names the files or kernels to blame."""
     if budget.size is not None and wheel.size > budget.size:
         largest = sorted(wheel.files, key=lambda name: -wheel.files[name].packed)[:_NAMED]
+        largest = [name for name in largest if name == largest[0] or wheel.files[name].packed > wheel.size / 100]
         files = ", ".join(f"{name} ({size(wheel.files[name].packed)})" for name in largest)
         over = f"{size(wheel.size - budget.size)} over its budget of {size(budget.size)}"
         yield finding("budget-size", f"The wheel is {over}. Its largest files: {files}.{_largest_kernels(wheel)}")

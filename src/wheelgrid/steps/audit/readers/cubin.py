@@ -1,8 +1,9 @@
 """The kernels of a cubin, with their resources. NVIDIA does not document these tables; the tests ask its tools."""
 
+import re
 import struct
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from wheelgrid.steps.audit.readers.binary import MalformedError, Strings, Window
 from wheelgrid.steps.audit.readers.elf import Elf, Section
@@ -17,7 +18,7 @@ _PAIR = struct.Struct("<II")
 _WORD = struct.Struct("<I")
 _STT_FUNC, _IS_KERNEL, _SIZED = 2, 0x10, 4
 # Attributes in .nv.info sections, which cuobjdump -elf calls EIATTR_*.
-_EXTERNS, _MIN_STACK_SIZE, _REGCOUNT, _SYSCALL_OFFSETS, _ANNOTATIONS = 0x0F, 0x12, 0x2F, 0x46, 0x55
+_EXTERNS, _MIN_STACK_SIZE, _REGCOUNT, _ANNOTATIONS = 0x0F, 0x12, 0x2F, 0x55
 _LAUNCH_LIMITS = (0x05, 0x10, 0x3D)
 _SPILL, _UNKNOWN_STACK = 1, 0xFFFFFFFF
 _FIRST_TO_MARK_SPILLS = 126
@@ -25,7 +26,7 @@ _FIRST_TO_MARK_SPILLS = 126
 _FIRST_WIDE, _WIDTH = 70, 16
 _LOCAL_ACCESS, _ACCESS_BYTES = (0x387, 0x983), (1, 1, 2, 2, 4, 8, 16, 16)
 _MOVE_IMMEDIATE = (0x802, 0x424, 0x431, 0x435)
-_LINE_REGISTER, _CALL_SETUP = 8, 48
+_CALLS, _CALL_SETUP = (0x343, 0x943), 48
 
 
 def toolkit_of(cubin: Elf) -> int:
@@ -69,8 +70,7 @@ class _Reader:
     def kernels(self) -> Iterator[Kernel]:
         facts = {
             (kind, function): figure
-            for kind, value in _attributes(self._read(".nv.info"))
-            if kind in (_REGCOUNT, _MIN_STACK_SIZE)
+            for kind, value in _attributes(self._read(".nv.info"), (_REGCOUNT, _MIN_STACK_SIZE))
             for function, figure in _PAIR.iter_unpack(value)
         }
         calls = defaultdict(list)
@@ -102,12 +102,11 @@ class _Reader:
         """Its digest, and the bytes that it spills."""
         code = self._read(f".text.{name}")
         attributes: dict[int, bytes] = defaultdict(bytes)
-        for kind, value in _attributes(self._read(f".nv.info.{name}")):
-            if kind in (_EXTERNS, _SYSCALL_OFFSETS, _ANNOTATIONS, *_LAUNCH_LIMITS):
-                attributes[kind] += value
+        for kind, value in _attributes(self._read(f".nv.info.{name}"), (_EXTERNS, _ANNOTATIONS, *_LAUNCH_LIMITS)):
+            attributes[kind] += value
         spills = sum(self._bytes_moved(code, offset) for offset in _spill_offsets(attributes[_ANNOTATIONS]))
         if self._is_wide and self._asserts.intersection(_words(attributes[_EXTERNS])):
-            code = _without_lines(code, _words(attributes[_SYSCALL_OFFSETS]))
+            code = _without_lines(code)
         constants = (self._read(section.name) for section in self._constants[name])
         return digest_of(code, *constants, *(attributes[kind] for kind in _LAUNCH_LIMITS)), spills
 
@@ -124,14 +123,14 @@ class _Reader:
         return content.read()
 
 
-def _attributes(table: bytes) -> Iterator[tuple[int, bytes]]:
-    """Those that carry more than a 16-bit value."""
-    offset = 0
-    while offset < len(table):
+def _attributes(table: bytes, kinds: Container[int]) -> Iterator[tuple[int, bytes]]:
+    offset, end = 0, len(table)
+    while offset < end:
         layout, kind, size = _ATTRIBUTE.unpack_from(table, offset)
-        offset += _ATTRIBUTE.size
+        offset += 4
         if layout == _SIZED:
-            yield kind, table[offset : offset + size]
+            if kind in kinds:
+                yield kind, table[offset : offset + size]
             offset += size
 
 
@@ -149,14 +148,20 @@ def _opcode(code: bytes, offset: int) -> int:
     return code[offset] | (code[offset + 1] & 15) << 8
 
 
-def _without_lines(code: bytes, calls: list[int]) -> bytes:
-    """assert() passes its line number as the third argument, which is moved into R8 shortly before the call."""
-    masked = bytearray(code)
-    previous = 0
-    for call in sorted(calls):
-        for offset in range(call - _WIDTH, max(previous, call - _CALL_SETUP * _WIDTH) - 1, -_WIDTH):
-            if code[offset + 2] == _LINE_REGISTER and _opcode(code, offset) in _MOVE_IMMEDIATE:
-                masked[offset + 4 : offset + 8] = bytes(4)
-                break
-        previous = call
+def _without_lines(code: bytes) -> bytes:
+    """A call of __assertfail has the line number moved into R8 shortly before it, and a 1 into R12."""
+    masked, targets, previous = bytearray(code), code[2::_WIDTH], 0
+
+    def last_constant(register: int, call: int) -> slice | None:
+        first, at = max(previous, call - _CALL_SETUP), call
+        while (at := targets.rfind(register, first, at)) >= 0:
+            if _opcode(code, at * _WIDTH) in _MOVE_IMMEDIATE:
+                return slice(at * _WIDTH + 4, at * _WIDTH + 8)
+        return None
+
+    for call in (match.start() for match in re.finditer(b"\x43", code[::_WIDTH])):
+        if _opcode(code, call * _WIDTH) in _CALLS:
+            if (line := last_constant(8, call)) and (one := last_constant(12, call)) and code[one] == _WORD.pack(1):
+                masked[line] = bytes(4)
+            previous = call
     return bytes(masked)

@@ -4,6 +4,7 @@ import hashlib
 import re
 import sys
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 # Stands for all that is in an image which cannot be opened.
@@ -50,6 +51,7 @@ def with_callees(function: K, digests: Mapping[K, bytes], calls: Mapping[K, Iter
     return digest_of(digests[function], *sorted(digests[callee] for callee in reached[1:]))
 
 
+@lru_cache(4096)
 def stable_name(name: str) -> str:
     """Returns a mangled name without nvcc's module ids. Every target repeats it, so it is interned."""
     return sys.intern(without_module_ids(name))

@@ -13,7 +13,7 @@ _NOISE = tuple(
     re.compile(pattern)
     for pattern in (
         rb"//[^\n]*",
-        rb"\n\s\.loc\s[^\n]*",
+        rb"\.loc\s[^\n]*",
         rb"\$(?:L__BB\d+|L__(?:tmp|func_begin|func_end)\d+:|str(?:\$\d+)?)",
         rb"__(?:local_depot|unnamed_)\d+",
         rb"prototype_\d+",

@@ -1,0 +1,124 @@
+"""Check the kernels that wheelgrid reads in two wheels against cuobjdump, and time the diff against dumping both.
+
+python benchmarks/diff.py --cuobjdump /usr/local/cuda/bin/cuobjdump OLD.whl NEW.whl
+"""
+
+import argparse
+import os
+import re
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import zipfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+DUMPS = {
+    "resources": ("-res-usage",),
+    "resources and PTX": ("-res-usage", "-ptx"),
+    "all": ("-res-usage", "-ptx", "-sass"),
+}
+FIGURES = ("REG", "SHARED", "CONSTANT", "STACK")
+
+
+def libraries(wheel: Path) -> Iterator[tuple[str, Path]]:
+    """Unpacks each library in turn, as anyone must who gives a wheel to cuobjdump."""
+    with zipfile.ZipFile(wheel) as archive:
+        for member in (name for name in archive.namelist() if re.search(r"\.so(\.|$)", name)):
+            with tempfile.TemporaryDirectory() as folder:
+                yield member, Path(archive.extract(member, folder))
+
+
+def dumped_kernels(cuobjdump: Path, library: Path) -> Counter:
+    from wheelgrid.steps.audit.readers.kernels import without_module_ids
+
+    found, arch, entries, name = Counter(), "", set(), ""
+    command = [cuobjdump, "-res-usage", "-symbols", "-ptx", library]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as dump:
+        images = re.split(r"(?m)^Fatbin (?=\w+ code)", dump.stdout.read())
+    for image in images[1:]:
+        arch = re.search(r"arch = sm_(\d+)", image)[1]
+        found.update((f"compute_{arch}", without_module_ids(n)) for n in re.findall(r"\.entry\s+([\w$]+)", image))
+        # Functions that are no kernels are listed too.
+        entries = set(re.findall(r"STO_ENTRY +(\S+)", image))
+        for name, line in re.findall(r"Function (\S+):\n(.*)", image):
+            if name in entries:
+                figures = (sum(map(int, re.findall(rf"{key}(?:\[\d+\])?:(\d+)", line))) for key in FIGURES)
+                found[(f"sm_{arch}", without_module_ids(name), *figures)] += 1
+    return found
+
+
+def check(wheel: Path, cuobjdump: Path) -> bool:
+    from wheelgrid.steps.audit.readers.contents import read_wheel
+
+    code, agreed, total = read_wheel(wheel, seen={}, scripts=False).gpu_code, True, Counter()
+    for member, library in libraries(wheel):
+        # Versions of cuobjdump disagree on a target's suffix.
+        ours = Counter(
+            (arch.rstrip("af"), k.name, *((k.registers, k.shared, k.constant, k.stack or 0) if arch[0] == "s" else ()))
+            for unit in (code[member].units if member in code else ())
+            for arch, kernels in unit.items()
+            for k in kernels
+        )
+        theirs = dumped_kernels(cuobjdump, library)
+        total.update(key[0].partition("_")[0] for key in ours.elements())
+        for who, extra in (("wheelgrid", ours - theirs), ("cuobjdump", theirs - ours)):
+            if extra:
+                agreed = False
+                print(f"  {member}: {extra.total()} only in {who}, such as {next(iter(extra))}")
+    verdict = "agree" if agreed else "DISAGREE"
+    print(f"{wheel.name}: {total['sm']} SASS and {total['compute']} PTX kernels {verdict}", flush=True)
+    return agreed
+
+
+def cpu_seconds() -> float:
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
+def time_diff(wheels: list[Path]) -> tuple[float, int]:
+    command = [sys.executable, "-m", "wheelgrid", "diff", "--json", *wheels]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, command
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
+
+
+def time_dump(wheels: list[Path], cuobjdump: Path, flags: tuple[str, ...]) -> float:
+    start = cpu_seconds()
+    # cuobjdump looks for nvdisasm on PATH.
+    env = {**os.environ, "PATH": f"{cuobjdump.parent}:{os.environ['PATH']}"}
+    for wheel in wheels:
+        for _, library in libraries(wheel):
+            subprocess.run([cuobjdump, *flags, library], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=env)
+    return cpu_seconds() - start
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("wheels", nargs=2, type=Path)
+    parser.add_argument("--cuobjdump", type=Path, help="without it, only the diff is measured")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--sass", action="store_true", help="also disassemble, once; this takes minutes")
+    options = parser.parse_args()
+    times, peak = {name: [] for name in ("diff", *DUMPS)}, 0
+    for number in range(options.rounds):
+        seconds, memory = time_diff(options.wheels)
+        times["diff"].append(seconds)
+        peak = max(peak, memory)
+        for name, flags in DUMPS.items() if options.cuobjdump else ():
+            if name != "all" or (options.sass and not number):
+                times[name].append(time_dump(options.wheels, options.cuobjdump, flags))
+    medians = (f"{name} {statistics.median(seconds):.1f} s" for name, seconds in times.items() if seconds)
+    print(f"CPU time: {', '.join(medians)}. The diff's peak: {peak / 1e6:.0f} MB", flush=True)
+    # Last, since a child's peak memory starts from its parent's.
+    verdicts = [check(wheel, options.cuobjdump) for wheel in options.wheels if options.cuobjdump]
+    return 0 if all(verdicts) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
