@@ -82,7 +82,11 @@ COMMANDS: dict[str, tuple[str, str, dict[str, dict[str, Any]]]] = {
     "publish": (
         "upload a push's wheels and update the index",
         "--dry-run",
-        {**_FROM, "--dry-run": _switch("list what a push would write; needs no keys")},
+        {
+            **_FROM,
+            "--dry-run": _switch("list what a push would write; needs no keys"),
+            "--objects-only": _switch("upload no wheel, only compiled objects to the shared cache"),
+        },
     ),
     "audit": (
         "check any wheel, with no GPU and no toolkit",

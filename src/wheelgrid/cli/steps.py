@@ -29,6 +29,7 @@ def run(arguments: Namespace, request: Request, screen: Screen) -> int:
         screen.say(reason)
     elif outcome.exit_code:
         screen.say("Nothing was uploaded, since not every cell succeeded.")
+        _keep_objects(planned)
     else:
         answer["published"] = _publish(planned, screen, dry_run=False)
     screen.answer(answer)
@@ -102,8 +103,17 @@ def publish(arguments: Namespace, request: Request, screen: Screen) -> int:
         )
     else:
         planned = continue_run(request)
+        if arguments.objects_only:
+            _keep_objects(planned)
+            screen.answer({})
+            return 0
     screen.answer(_publish(planned, screen, dry_run=arguments.dry_run))
     return 0
+
+
+def _keep_objects(planned: Planned) -> None:
+    environ = planned.machine.transfer_environ
+    publishing.keep_objects(planned.folder, planned.event, planned.checkout, environ, planned.request.emit)
 
 
 def _run_to_rehearse(request: Request) -> Planned:

@@ -27,7 +27,7 @@ from wheelgrid.steps.audit.checks.framework import check_framework
 from wheelgrid.steps.audit.waivers import apply_waivers
 from wheelgrid.steps.audit.wheel import Expectation, audit_wheel
 from wheelgrid.steps.build.dependencies import resolve_dependencies
-from wheelgrid.steps.build.step import build_wheel
+from wheelgrid.steps.build.step import build_dependencies, build_wheel
 from wheelgrid.steps.test.step import test_wheel
 
 StepWork = Callable[[CellRecord, StepLog], CellRecord]
@@ -81,7 +81,12 @@ def build_cell(run: Run, cell: Cell, jobs: int, given: Path | None = None) -> Ce
 def test_cell(run: Run, cell: Cell, record: CellRecord) -> CellRecord:
     """Runs the suites on the wheel of `record`, and returns the new record."""
     framework = _pin(run, record)
-    return _do_step(run, before_tests(record), "test", lambda now, log: test_wheel(run, cell, now, framework, log))
+
+    def test(now: CellRecord, log: StepLog) -> CellRecord:
+        build_dependencies(run, cell, log)
+        return test_wheel(run, cell, now, framework, log)
+
+    return _do_step(run, before_tests(record), "test", test)
 
 
 def before_tests(record: CellRecord) -> CellRecord:
@@ -170,6 +175,7 @@ def _audit(run: Run, cell: Cell, record: CellRecord, log: StepLog) -> CellRecord
     machine, settings = run.machine, cell.settings
     wheel, pin = run.folder.wheel_file(record), _pin(run, record)
     framework = download(machine, pin)[1] if pin else None
+    build_dependencies(run, cell, log)
     dependencies = dict(run.options.dependencies) or resolve_dependencies(run, cell, wheel, framework)
     unpacked = find_unpacked(machine, cell, pin) if pin else None
     declared = next(iter(dependencies.values()))

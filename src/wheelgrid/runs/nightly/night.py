@@ -112,6 +112,8 @@ def _evaluate(planned: Planned, published: bool) -> flow.Outcome:
 
 
 def _test_published(planned: Planned) -> flow.Outcome:
+    if any(cell.settings.framework.skip_unpublished for cell in planned.cells):
+        planned = flow.as_locked(planned, flow.lock_only(planned))
     plan, machine = planned.plan, planned.machine
     if not plan.publications:
         raise ConfigError("The matrix has no [[publish]] entry, so nothing was published.", "Leave out --published.")
