@@ -4,14 +4,17 @@ The tests are the stages of one release, in order. The cache keeps one cell's pa
 the four together would take three times that.
 """
 
+import json
 import os
 import shutil
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from extensions.test_repair import on_glibc_2_28, shown_policy
+from extensions.test_repair import on_glibc_2_28
 from steps.build.test_sbom import parts_of
 from steps.publish.services import GITHUB_TOKEN, INDEX_TOKEN, GitHubServer, IndexFront, pip_install, pypiserver
 from support.project import PROJECTS, Project, git
@@ -92,7 +95,10 @@ def test_a_cell_is_built_repaired_and_tested_and_runs_on_glibc_2_28(release, mac
     ran = on_glibc_2_28(machine, python, home / "old/site", USE)
     remove(home / "old")
     assert ran.stdout == "2.28 2.0\n", ran.stderr
-    assert "manylinux_2_17_x86_64" <= shown_policy(wheel) <= "manylinux_2_28_x86_64"
+    # Its overall tag is linux_x86_64, as for any wheel that leaves a library to its requirements.
+    shown = json.loads(subprocess.check_output([sys.executable, "-m", "auditwheel", "show", "--json", wheel]))
+    assert "manylinux_2_17_x86_64" <= shown["sym_tag"] <= "manylinux_2_28_x86_64"
+    assert all(name.startswith(("libtorch", "libc10", "libcudart")) for name in shown["external_libs"])
 
 
 def test_a_pull_request_reaches_neither_even_with_the_keys(release):
