@@ -31,13 +31,17 @@ class Build:
     gencode: Sequence[str]
     min_cxx_standard: int | None
     timeout: int
-    cache_objects: bool
     # A digest of the compilers, for the objects' keys.
     compilers: str
     # Whether the work folder has the same path in every cell.
     fixed_root: bool
-    # Further ccache folders, from the work folder's root.
-    remotes: Sequence[str]
     # The platform tag to repair the wheel to, or 'auto', and globs on libraries to leave out of it.
     repair: str | None = None
     repair_exclude: Sequence[str] = ()
+    # As in `WrapperSettings`.
+    skip_bindings: bool = False
+    seed: bool = False
+    jobs: int = 1
+    cores: int = 1
+    memory: int = 0
+    memory_per_job: int = 0

@@ -10,11 +10,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
+from .compile_command import COMPILE_FLAGS, option_files, output_of
 from .compiler_files import COMPILES, LINKED, Compile, WrapperSettings
-from .object_cache import COMPILE_FLAGS, compile_file, option_files
 
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".c++", ".C", ".cu")
 _ARCHITECTURE_FLAG = re.compile(r"(-gencode|--generate-code|-arch|--gpu-architecture)(=.*)?")
@@ -37,22 +38,36 @@ def main() -> int:
     names = [os.path.relpath(source, f"{settings.root}/source") for source in sources]
     words = arguments + option_files(arguments).split()
     compiles_only = any(flag in words for flag in COMPILE_FLAGS)
-    cached = None
+    entries = [Compile(name, None) for name in names]
     if len(sources) == 1 and any(flag in arguments for flag in COMPILE_FLAGS):
         arguments = _same_for_every_python(arguments, list(settings.python_flags), list(settings.common_flags))
         if not settings.fixed_root:
             arguments = _with_relative_paths(arguments, settings.root)
-        exit_code, cached = compile_file(real, arguments, settings)
+        if settings.seed and Path(real).name == "nvcc" and not any("frandom-seed" in word for word in words):
+            arguments.append(f"-frandom-seed={_seed(names[0], output_of(arguments, sources[0]), words)}")
+        # Links are most calls of the wrapper, and need none of this.
+        from .object_cache import Compilation
+
+        source = next(word for word in arguments if os.path.abspath(word) == os.path.abspath(sources[0]))  # noqa: PTH100
+        compilation = Compilation(real, arguments, source, settings)
+        exit_code, entries = compilation.run(), [compilation.entry]
     else:
         # make's job server reaches the linker through open files.
         exit_code = subprocess.call([real, *arguments], close_fds=False)
         if not exit_code and not compiles_only:
             _keep_binary(words, Path(settings.root, LINKED))
     with Path(settings.root, COMPILES).open("a") as log:
-        log.write("".join(json.dumps(Compile(name, cached, _native_flag(words))) + "\n" for name in names))
+        log.write("".join(json.dumps(entry._replace(native_flag=_native_flag(words))) + "\n" for entry in entries))
     if exit_code == -9:
         print(f"{Path(real).name}: Killed while compiling {' '.join(names) or 'a library'}", file=sys.stderr)
     return exit_code if exit_code >= 0 else 128 - exit_code
+
+
+def _seed(source: str, output: str, words: list[str]) -> int:
+    """Without one, a file with no external symbol gets nvcc's process id in its names. Linked ones must differ."""
+    linked = any(re.fullmatch("-dc|--device-c|-rdc.*|--relocatable-device-code.*", word) for word in words)
+    macros = [word + following * (word == "-D") for word, following in zip(words, [*words[1:], ""]) if word[:2] == "-D"]
+    return zlib.crc32(json.dumps([source, Path(output).name, linked and macros]).encode()) >> 1 or 1
 
 
 def _keep_binary(words: list[str], folder: Path) -> None:

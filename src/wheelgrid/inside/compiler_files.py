@@ -8,6 +8,8 @@ from typing import NamedTuple
 # Both from the work folder's root: a line of JSON for each `Compile`, and a copy of each binary that was linked.
 COMPILES = "compiles.jsonl"
 LINKED = "linked"
+# Folders of the host: the pool, the cache, and what comes from and goes to the shared cache. Only the first is sure.
+SLOTS, OBJECTS, EARLIER_OBJECTS, USED_OBJECTS = "slots", "objects", "objects-earlier", "objects-used"
 
 
 class WrapperSettings(NamedTuple):
@@ -24,9 +26,14 @@ class WrapperSettings(NamedTuple):
     moves: Sequence[Sequence[str]]
     gencode: Sequence[str]
     min_cxx_standard: int | None
-    # None where objects are not cached.
-    ccache: str | None
-    remotes: Sequence[str]
+    # Whether to leave out a framework's Python bindings where they are unused, and to give nvcc a random seed.
+    skip_bindings: bool
+    seed: bool
+    # The compilers that this build may run at once, and the host's cores and bytes.
+    jobs: int
+    cores: int
+    memory: int
+    memory_per_job: int
     # A digest of the compilers.
     identity: str
 
@@ -37,4 +44,11 @@ class Compile(NamedTuple):
     # None for a file that was compiled as part of a link.
     cached: bool | None
     # A flag such as -march=native.
-    native_flag: str | None
+    native_flag: str | None = None
+    # Summed over its processes, and the most that one of them took.
+    seconds: float = 0
+    peak_memory: int = 0
+    steps_run: Sequence[str] = ()
+    steps_cached: int = 0
+    missed_because: str | None = None
+    without_bindings: bool = False

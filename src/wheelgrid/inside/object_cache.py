@@ -1,177 +1,168 @@
-"""Compiling one file through ccache, with a complete key.
-
-ccache alone would serve stale objects. It does not see NVCC_APPEND_FLAGS, a new header that hides an old one or that
-__has_include finds, or code under another __CUDA_ARCH__ than the one `nvcc -E` picks. So the compiler lists the files
-that it would read, and their contents join the key. That key is also a lock, so two cells never compile one thing.
-"""
+"""Compiling one file, or taking its object from the cache. A key is made of real inputs only, and is also a lock."""
 
 from __future__ import annotations
 
-import fcntl
-import hashlib
 import json
 import os
 import re
-import shutil
-import subprocess
-import tempfile
-from collections.abc import Iterator
+import shlex
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
-from .compiler_files import WrapperSettings
+from . import python_bindings
+from .compile_command import is_plain, output_of, without_unused, write_dependency_file
+from .compile_steps import steps_of
+from .compiler_files import Compile, WrapperSettings
+from .preprocessed import Preprocessed, describe_tools, preprocess
+from .python_bindings import Parts
+from .slots import Slots
+from .step_runner import DETAILS, run_steps, spelled
+from .step_store import Store, digest
 
-COMPILE_FLAGS = ("-c", "--compile", "-dc", "--device-c")
-_DEPENDENCY_FLAGS = ("-MD", "-MMD", "-MP", "--generate-dependencies-with-compile")
-_OUTPUT_FLAGS = ("-o", "--output-file", "-MF", "-MT", "-MQ", "--dependency-output", "--dependency-target-name")
-_OPTION_FILE_FLAGS = ("--options-file", "-optf")
-_INCLUDE_FLAG = re.compile(r"(?:-I|-isystem|-iquote|-idirafter|--(?:system-)?include(?:-path|-directory))=?(.*)")
-_INCLUDE_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
-_NVCC_VARIABLES = ("NVCC_CCBIN", "INCLUDES", "SYSTEM_INCLUDES", "CUDAFE_FLAGS", "NVVM_FLAGS", "PTXAS_FLAGS")
-# The compiler does not list a file that only the assembler opens.
-_ASSEMBLER_READS = re.compile(rb'\.inc(?:bin\b|lude\s*\\")')
-# Also matches a library's own name for it, such as FMT_HAS_INCLUDE. With no group, a macro names the header.
-_HAS_INCLUDE = re.compile(rb'(?:_has_include|_HAS_INCLUDE|_has_embed)\w*\s*\(\s*(?:[<"]([^>"\n\0]+)[>"])?')
-
-
-def compile_file(real: str, arguments: list[str], settings: WrapperSettings) -> tuple[int, bool]:
-    """Returns the compiler's exit code, and whether the object came from the cache."""
-    inputs = _inputs(real, arguments, settings.root) if settings.ccache else None
-    if inputs is None:
-        return subprocess.call([real, *arguments]), False
-    arguments = _without_unused(arguments, inputs, settings)
-    return _through_ccache(real, arguments, _key(real, arguments, inputs, settings), settings)
+# As gcc, clang and nvcc report a mistake in the source. Anything else, such as a kill, says nothing about it.
+_SOURCE_ERROR = re.compile(rb"(:[0-9]+|\([0-9]+\)): (fatal |catastrophic )?error")
+_MACHINE_ERROR = re.compile(rb"No space left|quota exceeded|[Oo]ut of memory|Cannot allocate")
 
 
-def option_files(arguments: list[str]) -> str:
-    """Returns the text of the files that hold further arguments."""
-    names = [word[1:] for word in arguments if word.startswith("@")]
-    names += [name for flag, name in zip(arguments, arguments[1:]) if flag in _OPTION_FILE_FLAGS]
-    return " ".join(Path(name).read_text(errors="replace") for name in names if os.path.isfile(name))  # noqa: PTH113
+class _Made(NamedTuple):
+    exit_code: int
+    output: bytes
+    # One of them holds the object.
+    keys: Sequence[str]
 
 
-def _without_outputs(arguments: list[str]) -> list[str]:
-    kept, words = [], iter(arguments)
-    for word in words:
-        if word in _OUTPUT_FLAGS:
-            next(words, None)
-        elif word not in _DEPENDENCY_FLAGS and not word.startswith(("-Wp,-M", "-MF", "--output-file=")):
-            kept.append(word)
-    return kept
+class Compilation:
+    """One command that compiles one source file. `entry` says what became of it."""
 
+    def __init__(self, real: str, arguments: Sequence[str], source: str, settings: WrapperSettings) -> None:
+        self._real, self._arguments, self._source, self._settings = real, arguments, source, settings
+        self._root, self._output = settings.root, output_of(arguments, source)
+        self.entry = Compile(os.path.relpath(source, f"{self._root}/source"), cached=False)
+        self._store, self._slots = Store(self._root), Slots(settings, self.entry.source)
+        self._tools = describe_tools(real, arguments, (source, self._output), settings)
 
-def _inputs(real: str, arguments: list[str], root: str) -> dict[str, bytes] | None:
-    """Contents by name. None where they cannot be told; the compiler then runs uncached, and reports any error."""
-    words = [*_without_outputs(arguments), *option_files(arguments).replace('"', "").split()]
-    if any(re.match(r"-o.*\.o$|-fprofile-use|-fplugin|.*=native\b", word) for word in words):
-        return None
-    scan = ["-rdc=true" if word in ("-dc", "--device-c") else word for word in _without_outputs(arguments)]
-    command = [real, *(word for word in scan if word not in COMPILE_FLAGS)]
-    listed = subprocess.run([*command, "-M"], capture_output=True)
-    rule = os.fsdecode(listed.stdout).replace("\\\n", " ").partition(":")[2]
-    names = [re.sub(r"\\([ #])", r"\1", name) for name in re.findall(r"(?:\\ |\S)+", rule)]
-    if listed.returncode or not names or not all(map(os.path.isfile, names)):
-        return None
-    contents = {name: Path(name).read_bytes() for name in names}
-    if any(map(_ASSEMBLER_READS.search, contents.values())):
-        return None
-    # The first name is the source file's, and macros from the command line count as its own.
-    texts = [*contents.items(), (names[0], os.fsencode(" ".join(words)))]
-    probes = [(name, probe) for name, text in texts for probe in _probes_in(text)]
-    # A macro may ask on behalf of any file that uses it, and a name in quotes is looked for beside that file.
-    own = {name: str(Path(name).parent) for name in contents if os.path.abspath(name).startswith(f"{root}/source/")}  # noqa: PTH100
-    folders = dict.fromkeys([*own.values(), *_include_folders(words), "/usr/local/include", "/usr/include"])
-    others = [
-        str(Path(folder, probe)) for name, probe in probes if probe for folder in (str(Path(name).parent), *folders)
-    ]
-    # Such as -specs=FILE, or nvcc's -ccbin.
-    others += [re.split("[=@]", word)[-1] for word in words]
-    # nvcc looks for gcc on the PATH, and gcc for its assembler.
-    others += filter(None, map(shutil.which, ("gcc", "as")))
-    contents.update((name, Path(name).read_bytes()) for name in filter(os.path.isfile, dict.fromkeys(others)))
-    if any(not probe and name in own for name, probe in probes):
-        expanded = subprocess.run([*command, "-E"], capture_output=True)
-        if expanded.returncode:
-            return None
-        contents["<preprocessed>"] = re.sub(rb"(?m)^# [0-9].*", b"", expanded.stdout)
-    return contents
-
-
-def _probes_in(text: bytes) -> list[str]:
-    """The headers that a file asks after without reading them, with "" for one that a macro names."""
-    asks = b"_has_include" in text or b"_HAS_INCLUDE" in text or b"_has_embed" in text
-    return [os.fsdecode(name) for name in _HAS_INCLUDE.findall(text)] if asks else []
-
-
-def _include_folders(words: list[str]) -> Iterator[str]:
-    for word, following in zip(words, [*words[1:], ""]):
-        if flag := _INCLUDE_FLAG.fullmatch(word):
-            yield from (flag[1] or following).split(",")
-    for name in filter(os.environ.get, _INCLUDE_VARIABLES):
-        yield from (folder or "." for folder in os.environ[name].split(":"))
-
-
-def _without_unused(arguments: list[str], headers: dict[str, bytes], settings: WrapperSettings) -> list[str]:
-    """Python's include folders differ from cell to cell, and most files take nothing from them."""
-    read = [os.path.abspath(header) for header in headers]  # noqa: PTH100
-    unused = [f for f in settings.python_includes if not any(header.startswith(f"{f}/") for header in read)]
-    kept: list[str] = []
-    for word in arguments:
-        follows_flag = kept[-1:] in (["-I"], ["-isystem"])
-        if (follows_flag or word.startswith("-I")) and os.path.abspath(word.removeprefix("-I")) in unused:  # noqa: PTH100
-            kept = kept[:-1] if follows_flag else kept
+    def run(self) -> int:
+        """Leaves the object, and returns the compiler's exit code."""
+        if made := is_plain(self._arguments) and self._output != os.devnull and self._by_steps():
+            sys.stderr.buffer.write(made.output)
+            exit_code = made.exit_code
         else:
-            kept.append(word)
-    return kept
+            self.entry = self.entry._replace(missed_because="this command is not cached")
+            exit_code = self._slots.run("whole", [self._real, *self._arguments], capture=False).exit_code
+        self.entry = self.entry._replace(seconds=round(self._slots.seconds, 2), peak_memory=self._slots.peak_memory)
+        return exit_code
 
+    def _by_steps(self) -> _Made | None:
+        with self._preprocessed(self._arguments) as written:
+            if not written:
+                return None
+            write_dependency_file(self._arguments, self._output, list(written.files))
+            parts = [text.parts for text in written.texts if text.parts]
+            if len(parts) < len(written.texts):
+                return self._object_of(written)
+            if made := self._without_bindings(written, parts):
+                self.entry = self.entry._replace(without_bindings=True)
+                return made
+        # The trial has written over the preprocessed files.
+        with self._preprocessed(self._arguments) as written:
+            return self._object_of(written) if written else None
 
-def _key(real: str, arguments: list[str], inputs: dict[str, bytes], settings: WrapperSettings) -> str:
-    # A small compiler may be a script that the image's digest does not cover, and that reads variables.
-    size = Path(real).stat().st_size
-    program = Path(real).read_bytes() if size < 1 << 20 else b""
-    read = re.findall(r"\$\{?(\w+)", os.fsdecode(program)) if program.startswith(b"#!") else []
-    variables = [os.environ.get(name) for name in (*_NVCC_VARIABLES, *read)]
-    context = [settings.identity, size, variables, os.path.relpath(".", settings.root), _named_output(real, arguments)]
-    digest = hashlib.sha256(json.dumps([context, _without_outputs(arguments), option_files(arguments)]).encode())
-    for name, content in {**inputs, "<compiler>": program}.items():
-        digest.update(os.fsencode(name.replace(settings.root, "")))
-        digest.update(hashlib.sha256(content).digest())
-    return digest.hexdigest()
+    @contextmanager
+    def _preprocessed(self, arguments: Sequence[str]) -> Iterator[Preprocessed | None]:
+        steps = steps_of(self._real, arguments, self._source, self._output)
+        try:
+            yield preprocess(steps, self._source, self._slots, self._settings) if steps else None
+        finally:
+            for name in steps.temporaries if steps else ():
+                Path(name).unlink(missing_ok=True)
 
+    def _object_of(self, source: Preprocessed) -> _Made:
+        keys, inputs = self._keys(source, [text.digest for text in source.texts], source.files)
+        with self._store.making(keys[0]):
+            return self._restore(keys) or self._compile(source, keys, inputs)
 
-def _named_output(real: str, arguments: list[str]) -> list[str]:
-    """nvcc writes an object's name into it, and with -g its folder too."""
-    if Path(real).name != "nvcc":
-        return []
-    outputs = re.findall(r"(?:^|\0)(?:-o|--output-file)[\0=]([^\0]+)", "\0".join(arguments))
-    debug = any(re.search(r"(^|[,= ])(-g(gdb)?[1-3]?|--debug)($|[, ])", word) for word in arguments)
-    return outputs if debug else [Path(output).name for output in outputs]
+    def _without_bindings(self, written: Preprocessed, parts: Sequence[Parts]) -> _Made | None:
+        """None if the file needs them."""
+        root, pythons = self._root, {name for part in parts for name in part.pythons}
+        files = {name: content for name, content in written.files.items() if name not in pythons}
+        # Under this key lies the outcome of an earlier trial, which saves the next Python a second preprocessing.
+        (trial, *_), _ = self._keys(written, [python_bindings.independent_part(part, root) for part in parts], files)
+        stand_ins = f"{root}/{python_bindings.STAND_INS}"
+        arguments = [f"-I{stand_ins if self._settings.fixed_root else os.path.relpath(stand_ins)}"]
+        arguments += without_unused(self._arguments, self._settings.python_includes, files)
+        with self._store.making(trial):
+            earlier = self._store.get(trial)
+            if earlier and not earlier["object keys"]:
+                return None
+            if made := earlier and self._restore(earlier["object keys"].decode().split()):
+                return made
+            with self._preprocessed(arguments) as lean:
+                if not lean:
+                    return None
+                same = all(python_bindings.same_without(a, b.parts, root) for a, b in zip(parts, lean.texts))
+                made = self._object_of(lean) if same else None
+            if made and made.exit_code:
+                if not _SOURCE_ERROR.search(made.output) or _MACHINE_ERROR.search(made.output):
+                    return made
+                made = None
+            self._store.put(trial, {"object keys": " ".join(made.keys if made else ()).encode()})
+        return made
 
+    def _keys(self, source: Preprocessed, texts: object, files: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+        """A key for each of DETAILS, and the inputs by the names that explain a miss."""
+        steps, includes = source.steps, self._settings.python_includes
+        lines = (shlex.join(without_unused(shlex.split(s.command), includes, files)) for s in steps.compilers)
+        commands, own = "\n".join(lines), [name for step in steps.compilers for name in (*step.reads, *step.writes)]
+        flags = [spelled(commands, list(dict.fromkeys(own)), detail, self._root) for detail in DETAILS]
+        inputs = {"the compiler": self._tools, "flags": digest(flags[0]), **files, "a macro or header": digest(texts)}
+        return [digest([sorted(inputs.values()), detail, flags[detail]]) for detail in DETAILS], inputs
 
-def _through_ccache(real: str, arguments: list[str], key: str, settings: WrapperSettings) -> tuple[int, bool]:
-    root = settings.root
-    with tempfile.TemporaryDirectory() as scratch:
-        remotes = [f"file:{root}/{name}" for name in settings.remotes]
-        env = {name: value for name, value in os.environ.items() if not name.startswith("CCACHE_")}
-        env.update(
-            CCACHE_DIR=f"{root}/objects",
-            CCACHE_TEMPDIR=scratch,
-            CCACHE_CONFIGPATH=os.devnull,
-            CCACHE_MAXSIZE="0",  # wheelgrid gc trims it
-            CCACHE_COMPILERCHECK=f"string:{key}",
-            CCACHE_DEPEND="1",
-            CCACHE_NOHASHDIR="1",
-            CCACHE_NOINODECACHE="1",
-            CCACHE_SLOPPINESS="include_file_ctime,include_file_mtime",
-            CCACHE_STATSLOG=f"{scratch}/statistics",
-            CCACHE_REMOTE_STORAGE=" ".join(remotes),
-            CCACHE_RESHARE="1",
-        )
-        # With a dependency file, ccache need not run the preprocessor again.
-        if not any(flag in arguments for flag in _DEPENDENCY_FLAGS):
-            arguments = [*arguments, "-MD", "-MF", f"{scratch}/dependencies"]
-        # One byte of one file stands for each key, so no lock files pile up.
-        with Path(root, "objects/compiling").open("a") as lock:
-            fcntl.lockf(lock, fcntl.LOCK_EX, 1, int(key[:15], 16))
-            exit_code = subprocess.call([str(settings.ccache), real, *arguments], env=env)
-        statistics = Path(scratch, "statistics")
-        return exit_code, statistics.exists() and "_cache_hit" in statistics.read_text(errors="replace")
+    def _restore(self, keys: Sequence[str]) -> _Made | None:
+        if not (found := next(filter(None, map(self._store.get, keys)), None)):
+            return None
+        Path(self._output).unlink(missing_ok=True)
+        Path(self._output).write_bytes(found["object"])
+        for key in found["steps"].decode().split():
+            self._store.use(key)
+        self.entry = self.entry._replace(cached=True)
+        return _Made(0, found["output"], keys)
+
+    def _compile(self, source: Preprocessed, keys: Sequence[str], inputs: Mapping[str, str]) -> _Made:
+        done = run_steps(source.steps, self._tools, self._store, self._slots, self._root)
+        warnings = [text.output for text in source.texts if source.steps.chained]
+        failure = next((step for step in done if step.exit_code), None)
+        # Each architecture repeats the same warnings and errors.
+        output = b"".join(dict.fromkeys([*warnings, *(s.output for s in done if not s.exit_code or s is failure)]))
+        ran = [step.name for step, result in zip(source.steps.compilers, done) if result.ran]
+        self.entry = self.entry._replace(cached=not ran, steps_run=ran, steps_cached=len(done) - len(ran))
+        if failure:
+            return _Made(failure.exit_code, output, keys)
+        if self._store.enabled:
+            self.entry = self.entry._replace(missed_because=self._what_differs(inputs))
+            steps = " ".join(step.key for step in done).encode()
+            entry = {"object": Path(self._output).read_bytes(), "output": output, "steps": steps}
+            self._store.put(keys[max(step.detail for step in done)], entry)
+        return _Made(0, output, keys)
+
+    def _what_differs(self, inputs: Mapping[str, str]) -> str:
+        """Compares the inputs with those of the last time that this compiler compiled the file here."""
+        key = digest([self.entry.source, self._real, self._settings.identity])
+        now = {self._shown(name): content[:12] for name, content in inputs.items()}
+        found = self._store.get(key, shared=False)
+        self._store.put(key, {"inputs": json.dumps(now).encode()}, shared=False)
+        if not found:
+            return "first compile here"
+        last = json.loads(found["inputs"])
+        names = [name for name in {**now, **last} if now.get(name) != last.get(name)]
+        if any(name.endswith("/Python.h") for name in names):
+            return "it uses Python's headers"
+        names = [name for name in names if name != "a macro or header"] or names
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        return f"changed: {', '.join(names[:3])}{more}" if names else "the object's path, or `gc`"
+
+    def _shown(self, name: str) -> str:
+        path = os.path.abspath(name) if "." in name else name  # noqa: PTH100
+        return re.sub(f"^{re.escape(self._root)}/(source/|site/)?", "", path)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import platform
 import re
 import shlex
@@ -14,9 +13,10 @@ import sysconfig
 from pathlib import Path
 
 from .build_tasks import Build
-from .compiler_files import LINKED, WrapperSettings
+from .compiler_files import LINKED, SLOTS, WrapperSettings
 from .driver_stub import offer_driver_stub
-from .workspace import ProblemError, Workspace, say
+from .python_bindings import write_stand_ins
+from .workspace import ProblemError, Workspace
 
 _TOOLS = ("cc", "gcc", "c++", "g++", "clang", "clang++")
 # Libraries that stand apart from the compiler, so that they may come from another release.
@@ -62,12 +62,18 @@ def wrap_compilers(workspace: Workspace[Build]) -> None:
         moves=[(str(workspace.site), f"{root}/site"), *([(f"{root}/cuda", str(cuda_home))] if cuda_home else [])],
         gencode=task.gencode,
         min_cxx_standard=task.min_cxx_standard,
-        ccache=_working_ccache(workspace, search) if task.cache_objects else None,
-        remotes=task.remotes,
+        skip_bindings=task.skip_bindings,
+        seed=bool(task.seed and cuda_home and _takes_seed(cuda_home)),
+        jobs=task.jobs,
+        cores=task.cores,
+        memory=task.memory,
+        memory_per_job=task.memory_per_job,
         identity=task.compilers,
     )
     (root / "tools/compiler.json").write_text(json.dumps(settings._asdict()))
     (root / LINKED).mkdir()
+    (root / SLOTS).mkdir(exist_ok=True)
+    write_stand_ins(root)
     offer_driver_stub(workspace, cuda_home)
     # A ccache that the package adds itself would not see all that decides an object.
     env.update(PATH=f"{wrappers}:{search}", CCACHE_DISABLE="1")
@@ -159,11 +165,5 @@ def _write_wrapper(workspace: Workspace[Build], path: Path, real: str, flags: li
     path.chmod(0o755)
 
 
-def _working_ccache(workspace: Workspace[Build], search: str) -> str | None:
-    for program in filter(None, (f"{workspace.root}/tools/ccache/bin/ccache", shutil.which("ccache", path=search))):
-        if os.access(program, os.X_OK):
-            output = subprocess.run([program, "--version"], env=workspace.env, capture_output=True).stdout
-            if re.match(rb"ccache version ([5-9]|4\.([7-9]|[1-9][0-9]))", output):
-                return program
-    say("No ccache of version 4.7 or later runs here, so objects are not shared.")
-    return None
+def _takes_seed(home: Path) -> bool:
+    return b"-frandom-seed" in subprocess.run([home / "bin/nvcc", "--help"], capture_output=True).stdout

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import StringConstraints
 
+from wheelgrid.model.compiles import CompiledFile
 from wheelgrid.model.config.publish import Publication, SharedCache
 from wheelgrid.model.config.settings import CellSettings, stored_name
 from wheelgrid.model.event import EventKind
@@ -232,6 +233,9 @@ class BuiltWheel(Value):
     # Source files that were really compiled, and how many came from the object cache.
     compiled: tuple[str, ...] = ()
     cached_objects: int = 0
+    # The same files, the slowest first.
+    files: tuple[CompiledFile, ...] = ()
+    compile_rules: int = 1
     # What only the build could see, such as a compiler flag. The audit takes these in.
     findings: tuple[Finding, ...] = ()
 

@@ -6,7 +6,6 @@ import subprocess
 import tempfile
 import uuid
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,10 +15,6 @@ from support.wheels import make_framework, make_wheel
 
 from wheelgrid.base.errors import InfrastructureError
 from wheelgrid.base.files import remove_tree
-from wheelgrid.environment.images.recipe import read_pins
-from wheelgrid.environment.images.toolchains import _download
-from wheelgrid.machine.cache.downloads import fetch
-from wheelgrid.machine.cache.store import Cache
 
 RAY = ("--executor", "ray")
 # Stand-ins for NVIDIA's driver, on a node to which Ray gives two logical GPUs.
@@ -34,15 +29,11 @@ int cuDriverGetVersion(int *version) { *version = 13000; return 0; }
 
 
 def add_node(hosts, machine, name, cpus, env=None, **options):
-    """Its index is empty, and its cache holds only ccache's packages, so that it needs no network."""
+    """Its index is empty, so that it needs no network."""
     home = hosts.folder / name
     (home / "index").mkdir(parents=True)
     runner = {"index": (home / "index").as_uri(), "jobs": cpus, "memory-per-job": "64m", "retries": 0}
     write_toml(home / "runner.toml", {**runner, "base-image": "", "gpu-locks": home / "gpus", "pass-env": ["MY_*"]})
-    for pin in read_pins("x86_64", "ccache"):
-        file = _download(machine, pin)
-        fetch(replace(machine, cache=Cache.for_event(home / "cache", "push")), file.as_uri(), file.name, pin.sha256)
-        fetch(replace(machine, cache=Cache.for_event(home / "cache", "pr")), file.as_uri(), file.name, pin.sha256)
     hosts.add(name, env, num_cpus=cpus, **options)
 
 

@@ -3,22 +3,24 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from support.wheels import make_wheel
 
-from wheelgrid.environment.images.recipe import read_pins
-from wheelgrid.environment.images.toolchains import cached_toolchain
-from wheelgrid.inside.compiler_files import LINKED, WrapperSettings
+from wheelgrid.inside.compiler_files import LINKED, OBJECTS, SLOTS, WrapperSettings
+from wheelgrid.inside.python_bindings import write_stand_ins
+from wheelgrid.steps.build.provenance import read_compiles
 
 
 class Wrapper:
     """The compiler wrapper by itself, in a work folder: a call takes a tenth of the time of a whole build."""
 
     def __init__(self, root):
-        self.root, self.source, self.ccache = root, root / "source", None
-        for name in ("source", "objects", LINKED):
-            (root / name).mkdir()
+        self.root, self.source = root, root / "source"
+        for name in ("source", "tools", OBJECTS, SLOTS, LINKED):
+            (root / name).mkdir(parents=True)
+        write_stand_ins(root)
 
     def write(self, files):
         """None removes a file, and "-> TARGET" makes a symlink."""
@@ -34,24 +36,35 @@ class Wrapper:
         return self
 
     def __call__(self, command, env=None, **changed):
+        """Returns what the cache says of the command's file."""
+        assert self.start(command, env, **changed).wait() == 0
+        return (read_compiles(self.root) or [None])[-1]
+
+    def cold(self, command, env=None, **changed):
+        """As under --no-cache."""
+        (self.root / OBJECTS).rename(self.root / "aside")
+        try:
+            return self(command, env, **changed)
+        finally:
+            (self.root / "aside").rename(self.root / OBJECTS)
+
+    def start(self, command, env=None, **changed):
         root = str(self.root)
-        settings = WrapperSettings(root, False, [], [], [f"{root}/source/python"], [], [], None, self.ccache, [], "")
-        (self.root / "compiler.json").write_text(json.dumps(settings._replace(**changed)._asdict()))
+        pool = {"jobs": 2, "cores": 2, "memory": 8 << 30, "memory_per_job": 1 << 30}
+        settings = WrapperSettings(
+            root, False, [], [], [f"{root}/source/python"], [], [], None, True, False, identity="", **pool
+        )
+        with tempfile.NamedTemporaryFile("w", dir=root, delete=False) as file:
+            json.dump(settings._replace(**changed)._asdict(), file)
         program, *arguments = command.split()
         start = "import sys; from wheelgrid.inside.compiler import main; sys.exit(main())"
-        words = [sys.executable, "-c", start, self.root / "compiler.json", shutil.which(program) or program, *arguments]
-        subprocess.run(words, cwd=self.source, env={**os.environ, **(env or {})}, check=True)
+        words = [sys.executable, "-c", start, file.name, shutil.which(program) or program, *arguments]
+        return subprocess.Popen(words, cwd=self.source, env={**os.environ, **(env or {})})
 
 
 @pytest.fixture
 def wrapper(tmp_path):
     return Wrapper(tmp_path)
-
-
-@pytest.fixture
-def caching_wrapper(wrapper, machine):
-    wrapper.ccache = str(cached_toolchain(machine, "ccache", read_pins("x86_64", "ccache"), "x86_64") / "bin/ccache")
-    return wrapper
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import itertools
 import os
 import random
-import re
 
 import pytest
 from support.wheels import make_framework
@@ -51,31 +50,31 @@ CHANGES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("files", "compiler", "change"), CHANGES.values(), ids=CHANGES)
-def test_no_object_is_stale(caching_wrapper, files, compiler, change):
-    wrapper, env = caching_wrapper.write(files), {"SOURCE_DATE_EPOCH": "1"}
+def test_no_object_is_stale(wrapper, files, compiler, change):
+    wrapper, env = wrapper.write(files), {"SOURCE_DATE_EPOCH": "1"}
     env["PATH"] = f"{wrapper.source}/bin:{os.environ['PATH']}"
 
-    def compiled(**settings):
-        wrapper(f"{compiler} -c src/a.c -o a.o", env, **settings)
+    def compiled(run=wrapper):
+        run(f"{compiler} -c src/a.c -o a.o", env)
         return (wrapper.source / "a.o").read_bytes()
 
     before = compiled()
     assert compiled() == before
-    assert read_compiles(wrapper.root)[-1].cached or re.search("__TIME__|incbin", files["src/a.c"])
+    assert read_compiles(wrapper.root)[-1].cached or "incbin" in files["src/a.c"]
     env |= {name: value for name, value in change.items() if name.isupper()}
     wrapper.write({name: text for name, text in change.items() if not name.isupper()})
-    assert compiled() == compiled(ccache=None) != before
+    assert compiled() == compiled(wrapper.cold) != before
 
 
 @pytest.mark.parametrize(("flags", "moved"), [("", "b.o"), ("-g", "other/a.o")])
-def test_a_kernel_that_is_given_another_object_file_is_not_stale(caching_wrapper, cuda_home, flags, moved):
-    wrapper = caching_wrapper.write({"k.cu": "__global__ void k() {}", "other/keep": ""})
+def test_a_kernel_that_is_given_another_object_file_is_not_stale(wrapper, cuda_home, flags, moved):
+    wrapper = wrapper.write({"k.cu": "__global__ void k() {}", "other/keep": ""})
 
-    def compiled(output, **settings):
-        wrapper(f"{cuda_home('cu130')}/bin/nvcc --objdir-as-tempdir {flags} -c k.cu -o {output}", **settings)
+    def compiled(output, run=wrapper):
+        run(f"{cuda_home('cu130')}/bin/nvcc --objdir-as-tempdir {flags} -c k.cu -o {output}")
         return (wrapper.source / output).read_bytes()
 
-    assert compiled("a.o") != compiled(moved) == compiled(moved, ccache=None)
+    assert compiled("a.o") != compiled(moved) == compiled(moved, wrapper.cold)
 
 
 @pytest.mark.parametrize(

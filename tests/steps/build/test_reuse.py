@@ -47,7 +47,7 @@ def test_each_changed_input_is_named_and_gives_the_wheel_of_a_cold_build(cuda_pr
     uncommitted, both = "uncommitted changes", ["csrc/core.c", "csrc/module.c"]
     changes = [
         (lambda: compiler("-O0"), "compilers", both),
-        # nvcc -E would not show this line, so ccache by itself would not see the change.
+        # nvcc -E would not show this line, so it takes each architecture's own text to see the change.
         (lambda: project.edit("csrc/kernel.cu", "= 80;", "= 81;"), uncommitted, ["csrc/kernel.cu"]),
         (lambda: set_variable("NVCC_APPEND_FLAGS", "-DMORE=1"), "build.env", ["csrc/kernel.cu"]),
         (lambda: project.configure(build={"gpu-archs": ["9.0"]}), "build.gpu-archs", ["csrc/kernel.cu"]),
@@ -192,6 +192,6 @@ def test_short_lived_hosts_share_what_a_push_published(cuda_project, tmp_path):
     project.wheelgrid("run", "--event", "pr")
     assert not bucket.exists()
     pushed = project.wheelgrid("run", *PUSH).record(CUDA_CELL)["wheel"]
-    assert on_a_new_host() == {**pushed, "reused": True, "compiled": [], "cached_objects": 0, "rebuilt_because": []}
+    assert on_a_new_host() == {**pushed, "reused": True, "compiled": [], "cached_objects": 0, "files": [], "rebuilt_because": []}
     project.edit("csrc/offset.h", "OFFSET 0", "OFFSET 1")
     assert on_a_new_host()["compiled"] == ["csrc/core.c"]

@@ -87,7 +87,8 @@ def _removable(root: Path) -> Iterator[Path]:
         for kind in _ENTRY_KINDS:
             yield from scope.glob(f"{kind}/*")
         yield from scope.glob("uv")
-        # ccache copes with losing any one of its files.
+        yield from scope.glob("slots/files/*")
+        # Each is whole by itself. Those in deeper folders are release 0.1's.
         yield from (path for path in scope.glob("objects/?/**/*") if path.is_file())
     for runs in root.glob("runs/*"):
         latest = (runs / "latest").read_text() if (runs / "latest").is_file() else None

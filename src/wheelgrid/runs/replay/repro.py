@@ -50,6 +50,7 @@ def replay(request: Request, place: str, *, worktree: bool, shell: bool, tests: 
         only_tests=tests,
         shell=shell_step,
         source_date_epoch=None if worktree or not record.wheel else record.wheel.source_date_epoch,
+        compile_rules=None if worktree or not record.wheel else record.wheel.compile_rules,
         dependencies={} if worktree else record.dependencies,
     )
     tested = record.status != "untested" or record.step == "test" or bool(tests)

@@ -14,11 +14,14 @@ from wheelgrid.packages.download import download_dependency
 from wheelgrid.runs.schedule.tasks import Task
 from wheelgrid.steps.build.step import prepare_build
 
+# Each keeps a process waiting for every core.
+_MOST_BUILDS = 8
+
 
 @dataclass(frozen=True)
 class _Share:
     cores: int
-    compile_slots: int
+    builds: int
 
 
 class LocalExecutor:
@@ -40,16 +43,16 @@ class LocalExecutor:
         machine = self._run.machine
         self._shares = {future: share for future, share in self._shares.items() if not future.done()}
         cores = machine.cores - sum(share.cores for share in self._shares.values())
-        slots = min(cores, machine.compile_slots - sum(share.compile_slots for share in self._shares.values()))
         if task.kind == "build":
-            jobs = max(1, slots // sum(other.kind == "build" for other in ready))
-            share = _Share(jobs, jobs)
+            # Its compilers take their cores and memory from the pool, so each build may ask for all that fit.
+            share, jobs = _Share(1, 1), machine.compile_slots
         else:
             workers = max((suite.workers for suite in task.cell.settings.test.suites.values()), default=1)
-            share = _Share(min(workers, machine.cores), 0)
-        if share.cores > cores or share.compile_slots > slots:
+            share = _Share(jobs := min(workers, machine.cores), 0)
+        builds = share.builds + sum(other.builds for other in self._shares.values())
+        if share.cores > cores or builds > min(machine.compile_slots, _MOST_BUILDS):
             return None
-        future = self._pool.submit(task.perform, self._run, share.cores)
+        future = self._pool.submit(task.perform, self._run, jobs)
         self._shares[future] = share
         return future
 

@@ -1,7 +1,6 @@
 """Finding a finished wheel whose every input is the same, and saying what changed when there is none."""
 
 import logging
-import tarfile
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
@@ -12,13 +11,12 @@ import wheelgrid.inside
 import wheelgrid.steps.build
 from wheelgrid import __version__
 from wheelgrid.base.errors import ConfigError
-from wheelgrid.base.files import copy_atomically, replacing, sha256_of_file, sha256_of_value, write_atomically
+from wheelgrid.base.files import copy_atomically, sha256_of_file, sha256_of_value, write_atomically
 from wheelgrid.environment.context import Run
 from wheelgrid.environment.workdir import site_for
 from wheelgrid.machine.backoff import Backoff
 from wheelgrid.machine.cache.store import seal
 from wheelgrid.machine.host import Machine
-from wheelgrid.machine.progress import Notice
 from wheelgrid.model import frameworks
 from wheelgrid.model.config.publish import SharedCache
 from wheelgrid.model.inputs import declared_inputs, differing, digests, source_inputs
@@ -79,8 +77,8 @@ def _unredacted(machine: Machine) -> str:
     return sha256_of_value(machine.runner.variables(machine.environ))
 
 
-def _shared(machine: Machine, cache: SharedCache) -> shared_cache.CacheReader:
-    # A build can do without the cache, so it does not wait long for it.
+def shared_reader(machine: Machine, cache: SharedCache) -> shared_cache.CacheReader:
+    """Opens the shared cache. A build can do without it, and so does not wait long for it."""
     backoff = Backoff(attempts=2, stop=machine.stop)
     return shared_cache.CacheReader(cache, machine.transfer_environ, backoff, machine.emit)
 
@@ -101,7 +99,7 @@ def find_wheel(run: Run, cell: Cell, key: str) -> BuiltWheel | None:
                 return wheel
             (folder / wheel.name).unlink()
     shared = run.plan.shared_cache
-    fetched = _shared(machine, shared).fetch_wheel(key, folder) if shared else None
+    fetched = shared_reader(machine, shared).fetch_wheel(key, folder) if shared else None
     _log.debug("%s: wheel %s is in %s cache", cell.id, key, "the shared" if fetched else "no")
     if fetched:
         keep_wheel(run, fetched, folder / fetched.name)
@@ -125,21 +123,3 @@ def what_changed(run: Run, cell: Cell, inputs: Mapping[str, str]) -> tuple[str, 
         return ()
     # Release 0.1 gave the inputs other names.
     return ("wheelgrid",) if "package settings" in last else tuple(differing(last, inputs))
-
-
-def fetch_objects(run: Run, cell: Cell, into: Path) -> None:
-    """Unpacks the objects of the cell's latest push from the shared cache."""
-    archive = into / shared_cache.OBJECTS
-    if run.plan.shared_cache and _shared(run.machine, run.plan.shared_cache).fetch_objects(cell.id, archive):
-        try:
-            with tarfile.open(archive) as objects:
-                objects.extractall(into, filter="data")
-        except tarfile.TarError:
-            run.machine.emit(Notice("The shared cache's objects are damaged, so they are compiled again.", cell.id))
-        archive.unlink()
-
-
-def export_objects(run: Run, cell: Cell, used: Path) -> None:
-    """Packs the objects into the run folder, since only the publish step may write to the bucket."""
-    with replacing(run.folder.cell_folder(cell.id) / shared_cache.OBJECTS) as path, tarfile.open(path, "w") as archive:
-        archive.add(used, ".")

@@ -12,12 +12,10 @@ from wheelgrid.environment.context import Run
 from wheelgrid.environment.images.recipe import (
     MANYLINUX_GLIBC,
     has_manylinux,
-    read_pins,
     reference_to,
     without_further_python,
 )
-from wheelgrid.environment.images.toolchains import cached_toolchain
-from wheelgrid.environment.runtime.job import Mount, Site
+from wheelgrid.environment.runtime.job import Site
 from wheelgrid.environment.workdir import Work, WorkDir, open_workdir, site_for
 from wheelgrid.inside.build_tasks import Build, PrintVersion
 from wheelgrid.machine.progress import Notice
@@ -32,7 +30,7 @@ from wheelgrid.packages.project import read_project
 from wheelgrid.packages.resolve import requirements_text
 from wheelgrid.source.copy import check_submodules
 from wheelgrid.source.inputs import digest_of_inputs
-from wheelgrid.steps.build import reuse
+from wheelgrid.steps.build import objects, reuse
 from wheelgrid.steps.build.from_source import build_sources
 from wheelgrid.steps.build.one_for_all import wheel_for
 from wheelgrid.steps.build.provenance import native_cpu_findings, origin_findings, read_compiles
@@ -78,7 +76,8 @@ def _build_or_reuse(run: Run, cell: Cell, framework: Pin | None, jobs: int, log:
         stack.enter_context(run.machine.cache.lock(f"building-{key}"))
         if wheel := reuse.find_wheel(run, cell, key):
             log.say(f"Reused {wheel.name}: every input is the same as in an earlier {wheel.built_by} run.")
-            wheel = wheel.changed(reused=True, inputs=inputs, rebuilt_because=(), compiled=(), cached_objects=0)
+            wheel = wheel.changed(reused=True, inputs=inputs, rebuilt_because=())
+            wheel = wheel.changed(compiled=(), cached_objects=0, files=())
         else:
             if changed := reuse.what_changed(run, cell, inputs):
                 log.say(why := f"Rebuilding; changed: {', '.join(changed)}.")
@@ -118,10 +117,9 @@ def _compile(workdir: WorkDir, environment: Environment, jobs: int, key: str | N
     run, cell, framework = workdir.run, workdir.cell, workdir.framework
     package, machine = cell.settings.package, run.machine
     epoch = run.options.source_date_epoch or run.plan.source.commit_time
-    with machine.cache.scratch() as shared:
-        mounts = _object_cache_mounts(run, cell, shared) if run.options.reuse else []
+    with objects.compiler_mounts(run, cell) as mounts:
         work = Work(
-            _build_task(workdir, environment, mounts),
+            objects.with_compile_settings(_build_task(workdir, environment), run, cell, jobs),
             cell.settings.build,
             environment,
             _build_variables(cell, workdir.root, jobs, epoch),
@@ -130,46 +128,25 @@ def _compile(workdir: WorkDir, environment: Environment, jobs: int, key: str | N
             memory=machine.runner.memory,
         )
         _, ended = workdir.do(work)
-        if (shared / "used").is_dir():
-            reuse.export_objects(run, cell, shared / "used")
     label = (package.local_version or "").replace(FRAMEWORK_VERSION, framework.version if framework else "")
     folder = run.folder.cell_folder(cell.id)
     pinned = framework if package.pin_framework else None
     sbom = sbom_files(workdir, environment) if cell.settings.build.sbom else None
     wheel = repack(_only_wheel(workdir.folder / "out"), folder, label, pinned, sbom)
     compiles = read_compiles(workdir.folder)
-    for entry in compiles:
-        _log.debug("%s: %s %s", cell.id, entry.source, "came from the cache" if entry.cached else "was compiled")
-    return BuiltWheel(
+    built = BuiltWheel(
         name=wheel.name,
         sha256=sha256_of_file(wheel),
         built_by=run.plan.event,
         key=key,
         image=ended.image,
         source_date_epoch=epoch,
-        compiled=tuple(sorted(entry.source for entry in compiles if entry.cached is False)),
-        cached_objects=sum(bool(entry.cached) for entry in compiles),
         findings=(*native_cpu_findings(compiles), *origin_findings(wheel, workdir.folder)),
     )
+    return objects.with_account(built, run, cell, compiles)
 
 
-def _object_cache_mounts(run: Run, cell: Cell, shared: Path) -> list[Mount]:
-    machine = run.machine
-    mounts = [Mount(machine.cache.folder("objects"), "objects", "shared")]
-    # Where no ccache is pinned for this CPU, the image's own is used.
-    if pins := read_pins(cell.arch, "ccache"):
-        mounts.append(Mount(cached_toolchain(machine, "ccache", pins, cell.arch), "tools/ccache", "tool"))
-    if run.plan.shared_cache:
-        (shared / "earlier").mkdir()
-        reuse.fetch_objects(run, cell, shared / "earlier")
-        mounts.append(Mount(shared / "earlier", "objects-earlier", "shared"))
-        if run.plan.event == "push":
-            (shared / "used").mkdir()
-            mounts.append(Mount(shared / "used", "objects-used", "shared"))
-    return mounts
-
-
-def _build_task(workdir: WorkDir, environment: Environment, mounts: list[Mount]) -> Build:
+def _build_task(workdir: WorkDir, environment: Environment) -> Build:
     run, cell = workdir.run, workdir.cell
     package, build = cell.settings.package, cell.settings.build
     project = read_project(workdir.source / package.path)
@@ -188,10 +165,8 @@ def _build_task(workdir: WorkDir, environment: Environment, mounts: list[Mount])
         gencode=[f"-gencode=arch=compute_{target.partition('_')[2]},code={target}" for target in targets],
         min_cxx_standard=build.min_cxx_standard,
         timeout=build.timeout,
-        cache_objects=run.options.reuse,
         compilers=run.runtime.fingerprint(_with_same_compilers(site))["compilers"],
         fixed_root=run.runtime.isolated,
-        remotes=[mount.target for mount in mounts if mount.target.startswith("objects-")],
         repair=policy if build.repair else None,
         repair_exclude=build.repair_exclude,
     )

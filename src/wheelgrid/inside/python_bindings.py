@@ -1,0 +1,93 @@
+"""Proving that a file takes nothing from its framework's Python bindings, so that one object serves every Python.
+
+torch/extension.h and paddle/extension.h each end by including one header, which brings in Python.h and pybind11. The
+file is preprocessed again with a stand-in for that header. If every other file then expands to the same text, no macro
+of Python's has had a say. If it also compiles, it names nothing that they declare.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from .step_store import digest
+
+STAND_INS = "tools/no-bindings"
+_HEADERS = ("torch/python.h", "paddle/utils/pybind.h")
+# What every Python.h brings in. math.h and stdlib.h matter most: they add overloads, such as abs(double).
+_STANDARD = (
+    "stdlib.h stdio.h errno.h string.h unistd.h assert.h inttypes.h limits.h math.h stdarg.h sys/time.h sys/stat.h"
+)
+_ENTERS = re.compile(rb'\n# 1 "([^"\n]*/(?:%s))" 1' % "|".join(_HEADERS).encode())
+_MARKER = re.compile(rb'\n# [0-9]+ "(.*)"( [12])?[ 34]*(?=\n)')
+_PYTHON_NAME = re.compile(rb"\b_?Py(?!Torch)[A-Z_]\w|\bpybind11\b|\bpy::")
+
+
+class Parts(NamedTuple):
+    """Digests of a preprocessed source, cut where the header of the bindings begins and ends."""
+
+    before: str
+    # By file.
+    within: Mapping[str, str]
+    after: Mapping[str, str]
+    # The files within that are Python's, or speak of it.
+    pythons: frozenset[str]
+
+
+def write_stand_ins(root: Path) -> None:
+    """Writes the headers that take the place of the bindings."""
+    for name in _HEADERS:
+        (root / STAND_INS / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / STAND_INS / name).write_text("#pragma once\n" + "".join(f"#include <{h}>\n" for h in _STANDARD.split()))
+
+
+def cut(text: bytes, root: str) -> Parts | None:
+    """None if the source has no such bindings, or if it plainly uses Python."""
+    start = _ENTERS.search(text)
+    if not start or _is_in(os.fsdecode(start[1]), f"{root}/source") or b'/Python.h" 1' in text[: start.start()]:
+        return None
+    pieces = _MARKER.split(text[start.start() :])[1:]
+    within: dict[str, list[bytes]] = defaultdict(list)
+    after: dict[str, list[bytes]] = defaultdict(list)
+    part, depth = within, 0
+    for name, flag, body in zip(pieces[::3], pieces[1::3], pieces[2::3]):
+        depth += {b" 1": 1, b" 2": -1}.get(flag, 0)
+        part = part if depth else after
+        part[os.fsdecode(name)] += filter(None, map(bytes.strip, body.split(b"\n")))
+    texts = [{name: b"\n".join(lines) for name, lines in part.items()} for part in (within, after)]
+    if any(_is_in(name, f"{root}/source") and _PYTHON_NAME.search(body) for name, body in texts[1].items()):
+        return None
+    folders = tuple(name.removesuffix("Python.h") for name in within if name.endswith("/Python.h"))
+    pythons = (
+        n for n, body in texts[0].items() if n.startswith(folders) or "/pybind11/" in n or _PYTHON_NAME.search(body)
+    )
+    inner, outer = ({name: digest(body) for name, body in part.items() if body} for part in texts)
+    return Parts(digest(text[: start.start()]), inner, outer, frozenset(pythons))
+
+
+def independent_part(parts: Parts, root: str) -> object:
+    """All that decides the text with the stand-in, and nothing that differs only because of the Python."""
+    within = {name: text for name, text in parts.within.items() if name not in parts.pythons and _is_in(name, root)}
+    return [parts.before, sorted(within.items()), sorted(parts.after.items())]
+
+
+def same_without(written: Parts, lean: Parts | None, root: str) -> bool:
+    """Whether each file has the same text with the stand-in, in `lean`, as with the bindings."""
+    if not lean or lean.before != written.before or lean.pythons:
+        return False
+    # A header that the bindings were the first to include now comes later. The system's own depend on that order.
+    moved = {name: text for name, text in lean.after.items() if name not in written.after}
+    return written.after.items() <= lean.after.items() and all(
+        name in written.within
+        and name not in written.pythons
+        and (written.within[name] == text or not _is_in(name, root))
+        for name, text in moved.items()
+    )
+
+
+def _is_in(name: str, folder: str) -> bool:
+    return os.path.abspath(name).startswith(f"{folder}/")  # noqa: PTH100

@@ -1,0 +1,113 @@
+"""One pool of cores and memory for all the compilers on a host.
+
+Each core, and each share of memory, is a byte of one file that every cell sees. The kernel frees a lock when its
+holder dies, so a killed build leaves nothing behind.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import json
+import os
+import struct
+import subprocess
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from .compiler_files import SLOTS, WrapperSettings
+
+_SHARE = 256 << 20
+# Where the bytes lie. A waiting process marks the byte of its rank in the queue.
+_CORES, _MEMORY, _QUEUE = 0, 1 << 20, 1 << 30
+_FIRST = 1 << 20
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+class Ran(NamedTuple):
+    exit_code: int
+    output: bytes
+
+
+class Slots:
+    """Runs the processes of one source file, and learns what each needs."""
+
+    def __init__(self, settings: WrapperSettings, source: str) -> None:
+        self._settings = settings
+        self._folder = Path(settings.root, SLOTS)
+        self._notes = self._folder / "files" / hashlib.sha256(os.fsencode(source)).hexdigest()
+        self._mutex = threading.Lock()
+        self._known: dict[str, tuple[float, int]] = {}
+        with suppress(OSError, ValueError, TypeError, AttributeError):
+            self._known = {step: (float(s), int(b)) for step, (s, b) in json.loads(self._notes.read_bytes()).items()}
+        # A file that never ran here may be the longest.
+        self._rank = min(int(sum(seconds for seconds, _ in self._known.values())), _FIRST - 2)
+        self._rank = self._rank if self._known else _FIRST - 1
+        self.seconds, self.peak_memory = 0.0, 0
+
+    def run(self, step: str, command: Sequence[str], env: Mapping[str, str] | None = None, *, capture: bool) -> Ran:
+        """Runs the command once there is room. With no name for the `step` it is a short one that others wait for."""
+        peak = self._known.get(step, (0, self._settings.memory_per_job))[1] if step else _SHARE
+        with self._slot(self._rank if step else _FIRST, peak):
+            started = time.monotonic()
+            streams = (subprocess.PIPE, subprocess.STDOUT) if capture else (None, None)
+            with subprocess.Popen(command, env=env, stdout=streams[0], stderr=streams[1]) as process:
+                output = process.stdout.read() if process.stdout else b""
+                _, status, usage = os.wait4(process.pid, 0)
+                process.returncode = os.waitstatus_to_exitcode(status)
+            self._note(step, time.monotonic() - started, usage.ru_maxrss << 10, ended_well=not status)
+        return Ran(process.returncode, output)
+
+    def _note(self, step: str, seconds: float, peak: int, *, ended_well: bool) -> None:
+        with self._mutex, suppress(OSError):
+            self.seconds, self.peak_memory = self.seconds + seconds, max(self.peak_memory, peak)
+            if step:
+                # One that was cut short would have needed more.
+                before = self._known.get(step, (0, self._settings.memory_per_job))
+                self._known[step] = (seconds, peak) if ended_well else (max(seconds, before[0]), max(peak, before[1]))
+                self._notes.parent.mkdir(exist_ok=True)
+                self._notes.write_text(json.dumps(self._known))
+
+    @contextmanager
+    def _slot(self, rank: int, peak: int) -> Iterator[None]:
+        settings = self._settings
+        total = max(1, settings.memory // _SHARE)
+        shares = min(total, -(-peak * 9 // 8 // _SHARE))
+        with (self._folder / "pool").open("a+") as pool, Path(settings.root, "tools/jobs").open("a+") as own:
+            while settings.jobs < settings.cores and not _take(own, _CORES, settings.jobs, 1):
+                time.sleep(0.05)
+            lock(pool, _QUEUE + rank, fcntl.F_RDLCK)
+            while _is_held(pool, _QUEUE + rank + 1) or not (
+                _take(pool, _CORES, settings.cores, 1) and _take(pool, _MEMORY, total, shares)
+            ):
+                lock(pool, 0, fcntl.F_UNLCK, length=_QUEUE)
+                time.sleep(0.03)
+            lock(pool, _QUEUE + rank, fcntl.F_UNLCK)
+            yield
+
+
+def lock(file: IO[str], start: int, kind: int = fcntl.F_WRLCK, *, length: int = 1, wait: bool = True) -> bool:
+    """Locks bytes until the file is closed, against other threads too. Returns whether it has them."""
+    try:
+        fcntl.fcntl(file, fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK, _FLOCK.pack(kind, 0, start, length, 0))
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def _take(file: IO[str], start: int, among: int, wanted: int) -> bool:
+    for byte in range(start, start + among):
+        wanted -= lock(file, byte, wait=False)
+        if wanted <= 0:
+            return True
+    return False
+
+
+def _is_held(file: IO[str], start: int) -> bool:
+    """Whether another holds any byte from this one on."""
+    answer = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, start, 0, 0))
+    return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)

@@ -1,0 +1,90 @@
+"""Where compiled steps and objects are kept: a zip file for each key."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shutil
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from .compiler_files import EARLIER_OBJECTS, OBJECTS, USED_OBJECTS
+from .slots import lock
+
+Entry = Mapping[str, bytes]
+
+
+def digest(value: object) -> str:
+    """The SHA-256 of bytes, or of anything that JSON can hold."""
+    return hashlib.sha256(value if isinstance(value, bytes) else json.dumps(value).encode()).hexdigest()
+
+
+class Store:
+    """Holds nothing where the work folder has no place for it. What cannot be read is a miss."""
+
+    def __init__(self, root: str) -> None:
+        self._own, self._earlier, self._used = (Path(root, name) for name in (OBJECTS, EARLIER_OBJECTS, USED_OBJECTS))
+        self.enabled = self._own.is_dir()
+
+    @contextmanager
+    def making(self, key: str) -> Iterator[None]:
+        """Keeps every other cell from making the same thing meanwhile."""
+        # One byte of one file stands for each key, so no lock files pile up.
+        with (self._own / "compiling" if self.enabled else Path(os.devnull)).open("a") as file:
+            if self.enabled:
+                lock(file, int(key[:15], 16))
+            yield
+
+    def get(self, key: str, *, shared: bool = True) -> Entry | None:
+        for folder in (self._own, self._earlier):
+            with (
+                suppress(OSError, EOFError, zipfile.BadZipFile, zlib.error),
+                zipfile.ZipFile(_at(folder, key)) as zipped,
+            ):
+                entry = {name: zipped.read(name) for name in zipped.namelist()}
+                if shared:
+                    self.use(key)
+                return entry
+        return None
+
+    def put(self, key: str, entry: Entry, *, shared: bool = True) -> None:
+        if self.enabled:
+            with _replacing(_at(self._own, key)) as path, zipfile.ZipFile(path, "w") as zipped:
+                for name, content in entry.items():
+                    zipped.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, 1)
+            if shared:
+                self.use(key)
+
+    def use(self, key: str) -> None:
+        """Keeps an entry from `gc` for longer, and offers it to the shared cache."""
+        own, earlier, used = (_at(folder, key) for folder in (self._own, self._earlier, self._used))
+        if earlier.exists() and not own.exists():
+            with _replacing(own) as path:
+                shutil.copyfile(earlier, path)
+        with suppress(OSError):
+            os.utime(own)
+        if self._used.is_dir() and not used.exists():
+            with _replacing(used) as path:
+                shutil.copyfile(own, path)
+
+
+def _at(folder: Path, key: str) -> Path:
+    return folder / key[0] / f"{key}.zip"
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """The file appears whole or not at all. A build can do without it, so a failure to write it is passed over."""
+    partial = path.with_suffix(f".{os.urandom(8).hex()}")
+    with suppress(OSError):
+        path.parent.mkdir(exist_ok=True)
+    with suppress(OSError):
+        try:
+            yield partial
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)

@@ -1,0 +1,96 @@
+"""The host's side of the compiler wrapper: the folders that it works with, and its account of a build."""
+
+import logging
+import tarfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from wheelgrid.base.errors import CellError, OutOfMemoryError
+from wheelgrid.base.files import replacing
+from wheelgrid.environment.context import Run
+from wheelgrid.environment.runtime.job import Mount
+from wheelgrid.inside.build_tasks import Build
+from wheelgrid.inside.compiler_files import EARLIER_OBJECTS, OBJECTS, SLOTS, USED_OBJECTS, Compile
+from wheelgrid.machine.progress import Notice
+from wheelgrid.model.compiles import COMPILE_RULES, CompiledFile
+from wheelgrid.model.records import BuiltWheel, Cell
+from wheelgrid.steps.build.reuse import shared_reader
+from wheelgrid.storage import shared_cache
+
+_log = logging.getLogger(__name__)
+
+
+@contextmanager
+def compiler_mounts(run: Run, cell: Cell) -> Iterator[list[Mount]]:
+    """Yields the pool and the caches. What a push has compiled is packed for the shared cache even if it then fails."""
+    cache = run.machine.cache
+    folders = {SLOTS: cache.folder(SLOTS)} | ({OBJECTS: cache.folder(OBJECTS)} if run.options.reuse else {})
+    with cache.scratch() as scratch:
+        if run.options.reuse and run.plan.shared_cache:
+            for name in (EARLIER_OBJECTS, USED_OBJECTS) if run.plan.event == "push" else (EARLIER_OBJECTS,):
+                folders[name] = scratch / name
+                folders[name].mkdir()
+            _fetch(run, cell, folders[EARLIER_OBJECTS])
+        try:
+            yield [Mount(folder, name, "shared") for name, folder in folders.items()]
+        except (CellError, OutOfMemoryError):
+            # It did not get to all of them, and the next attempt may.
+            _export(run, cell, [folders[name] for name in (EARLIER_OBJECTS, USED_OBJECTS) if USED_OBJECTS in folders])
+            raise
+        _export(run, cell, [folders[USED_OBJECTS]] if USED_OBJECTS in folders else [])
+
+
+def with_compile_settings(task: Build, run: Run, cell: Cell, jobs: int) -> Build:
+    """Returns the task with this host's share and the rules to compile by."""
+    machine, current = run.machine, _rules(run) >= 2
+    return replace(
+        task,
+        skip_bindings=current and cell.settings.build.skip_unused_bindings,
+        seed=current,
+        jobs=jobs,
+        cores=machine.cores,
+        memory=machine.memory,
+        memory_per_job=machine.runner.memory_per_job,
+    )
+
+
+def with_account(wheel: BuiltWheel, run: Run, cell: Cell, compiles: Sequence[Compile]) -> BuiltWheel:
+    """Returns the wheel's record with what was compiled for it, the slowest first."""
+    for entry in compiles:
+        fate = "came from the cache" if entry.cached else f"was compiled ({entry.missed_because or 'no cache'})"
+        _log.debug("%s: %s %s%s", cell.id, entry.source, fate, ", without Python's bindings" * entry.without_bindings)
+    missed = sorted((entry for entry in compiles if entry.cached is False), key=lambda entry: -entry.seconds)
+    return wheel.changed(
+        compile_rules=_rules(run),
+        compiled=tuple(sorted(entry.source for entry in missed)),
+        cached_objects=sum(bool(entry.cached) for entry in compiles),
+        files=tuple(CompiledFile(**{name: getattr(e, name) for name in CompiledFile.model_fields}) for e in missed),
+    )
+
+
+def _rules(run: Run) -> int:
+    return run.options.compile_rules or COMPILE_RULES
+
+
+def _fetch(run: Run, cell: Cell, into: Path) -> None:
+    """Unpacks the objects of the cell's latest push from the shared cache."""
+    archive = into / shared_cache.OBJECTS
+    if run.plan.shared_cache and shared_reader(run.machine, run.plan.shared_cache).fetch_objects(cell.id, archive):
+        try:
+            with tarfile.open(archive) as objects:
+                objects.extractall(into, filter="data")
+        except tarfile.TarError:
+            run.machine.emit(Notice("The shared cache's objects are damaged, so they are compiled again.", cell.id))
+        archive.unlink()
+
+
+def _export(run: Run, cell: Cell, folders: Sequence[Path]) -> None:
+    """Packs the objects into the run folder, since only the publish step may write to the bucket."""
+    if folders:
+        entries = {str(path.relative_to(folder)): path for folder in folders for path in folder.glob("?/*.zip")}
+        target = run.folder.cell_folder(cell.id) / shared_cache.OBJECTS
+        with replacing(target) as path, tarfile.open(path, "w") as archive:
+            for name in sorted(entries):
+                archive.add(entries[name], name)
