@@ -38,10 +38,10 @@ def write(path: Path, lines: Iterable[str]) -> None:
     path.write_text("\n".join(["# Written by `nox -s pin -- images`.", *sorted(lines), ""]))
 
 
-def conda(arch: str, *specs: str, glibc: str = "2.28") -> set[str]:
+def conda(arch: str, *specs: str) -> set[str]:
     virtual = [
         rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0"))
-        for name, version in (("__glibc", glibc), ("__linux", "4.18"), ("__unix", "0"))
+        for name, version in (("__glibc", "2.28"), ("__linux", "4.18"), ("__unix", "0"))
     ]
     solving = rattler.solve(["conda-forge"], specs, platforms=[PLATFORMS[arch][0], "noarch"], virtual_packages=virtual)
     return {f"conda-forge {r.name.normalized} {r.subdir}/{r.file_name} {r.sha256.hex()}" for r in asyncio.run(solving)}
@@ -109,8 +109,6 @@ def main(machine: Machine, names: Collection[str]) -> None:
         libraries = pypi(machine, f"cuda-toolkit[cublas,cusparse,cusolver,cufft,curand]{version}", "nvidia-cudnn-cu13")
         write(pins / "aarch64" / f"{cuda}.txt", compiler)
         write(pins / "aarch64" / f"{cuda}-libraries.txt", libraries - compiler)
-    if wanted("ccache"):
-        write(pins / "x86_64" / "ccache.txt", conda("x86_64", "ccache", glibc="2.17"))
     if wanted("tools"):
         write(ROOT / "tests" / "tools.txt", conda("x86_64", "actionlint", "seaweedfs=4.18"))
 

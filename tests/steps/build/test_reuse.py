@@ -192,6 +192,13 @@ def test_short_lived_hosts_share_what_a_push_published(cuda_project, tmp_path):
     project.wheelgrid("run", "--event", "pr")
     assert not bucket.exists()
     pushed = project.wheelgrid("run", *PUSH).record(CUDA_CELL)["wheel"]
-    assert on_a_new_host() == {**pushed, "reused": True, "compiled": [], "cached_objects": 0, "files": [], "rebuilt_because": []}
+    assert on_a_new_host() == {
+        **pushed,
+        "reused": True,
+        "compiled": [],
+        "cached_objects": 0,
+        "files": [],
+        "rebuilt_because": [],
+    }
     project.edit("csrc/offset.h", "OFFSET 0", "OFFSET 1")
     assert on_a_new_host()["compiled"] == ["csrc/core.c"]

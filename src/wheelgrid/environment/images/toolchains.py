@@ -1,4 +1,4 @@
-"""Installing a pinned toolchain (a Python, a CUDA toolkit, a compiler, ccache) into a folder. None of it is run."""
+"""Installing a pinned toolchain (a Python, a CUDA toolkit, a compiler) into a folder. None of it is run."""
 
 import asyncio
 import os

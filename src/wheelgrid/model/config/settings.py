@@ -174,6 +174,7 @@ class CellSettings(Settings):
             "system_packages",
             "cuda_libraries",
             "min_cxx_standard",
+            "skip_unused_bindings",
             "timeout",
         }
         sources = set(map(canonicalize_name, self.package.build_from_source))
