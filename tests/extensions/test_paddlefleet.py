@@ -180,7 +180,9 @@ def test_the_look_alike_goes_through_pull_requests_and_pushes(fleet, strangers_i
         commit = fleet.edit("pyproject.toml", *PINS).commit()
         moved = run("--event", "pr", "--base", base)
         assert (counts(moved), moved.record()["framework"]["version"]) == ([(2, 0), (1, 0)], f"{PINS[1]}+aaaaaaa")
-        assert not bos.requests
+        # It looks for its base's wheel, as anyone may.
+        assert not bos.writes
+        assert not any(name.lower() == "authorization" for request in bos.requests for name in request.headers)
 
         pushing = (*PUSH, *([] if THOROUGH else ["--no-test"]))
         wheel = run(*pushing).wheel()

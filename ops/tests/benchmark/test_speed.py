@@ -1,4 +1,4 @@
-"""Records each kernel's time as `benchmark_seconds`, for wheelgrid to compare with a stored baseline."""
+"""Records each kernel's time as `benchmark_seconds`, for wheelgrid to compare with the base's wheel."""
 
 import statistics
 import time
