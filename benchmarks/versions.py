@@ -11,7 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from matrix import Bench
+from bench import Bench
+from subjects import SUBJECTS
 
 RUN = ("run", "--runtime=docker", "--event=local", "--cell=cu130-py312-x86_64")
 
@@ -24,10 +25,9 @@ def main() -> None:
     programs = {"this": [sys.executable, "-m", "wheelgrid"], "other": [arguments.other]}
     seconds: dict[str, list[float]] = {name: [] for name in programs}
     with tempfile.TemporaryDirectory(prefix="wheelgrid-bench-") as folder:
-        bench = Bench(Path(folder))
+        bench = Bench(Path(folder), SUBJECTS["ops"])
         bench.prepare()
-        for number in range(arguments.repeats + 1):
-            (bench.checkout / "ops/NOTES").write_text(f"{number}\n")
+        for _ in range(arguments.repeats + 1):
             bench.commit()
             for name, program in programs.items():
                 env = bench.env | {"WHEELGRID_CACHE": f"{folder}/cache-{name}"}

@@ -56,4 +56,6 @@ def obtain_unpacked(
 
 
 def _key(cell: Cell, pin: Pin) -> str:
-    return f"{pin.sha256}-{python_abi(cell.python)}-{cell.arch}"
+    # NVIDIA's libraries are gigabytes that suit every Python, with no code that is worth byte-compiling.
+    shared = pin.name.startswith("nvidia-") and "py3-none-manylinux" in pin.filename
+    return f"{pin.sha256}-{'py3' if shared else python_abi(cell.python)}-{cell.arch}"
