@@ -97,7 +97,7 @@ class Project:
         git(self.root, "init", "-q", "-b", "main")
         # The tests share one cache, and no test may be served another's wheel or objects.
         for source in self.root.glob("csrc/*"):
-            source.write_text(f"{source.read_text()}// {uuid.uuid4()}\n")
+            source.write_text(f"{source.read_text()}typedef int unique_{uuid.uuid4().hex};\n")
         return self
 
     def clone(self, name, *options):

@@ -14,7 +14,7 @@ _PLACES = ("lib64/stubs", "lib/stubs", "targets/*/lib/stubs", "lib/*-linux-gnu/s
 _CUDA_ERROR_STUB_LIBRARY = 34
 
 
-def offer_driver_stub(workspace: Workspace[Any], toolkit: Path | None = None) -> None:
+def offer_driver_stub(workspace: Workspace[Any], toolkit: Path | None = None, *, make: bool = True) -> None:
     """Lets this job link -lcuda and load libcuda.so.1. No later job sees the stub, and no RPATH names it."""
     env, folder = workspace.env, workspace.root / "driver-stub"
     nvcc = shutil.which("nvcc", path=env["PATH"])
@@ -24,7 +24,7 @@ def offer_driver_stub(workspace: Workspace[Any], toolkit: Path | None = None) ->
     folder.mkdir()
     if found := next((path for home in homes for place in _PLACES for path in home.glob(f"{place}/libcuda.so")), None):
         stub.symlink_to(found)
-    elif header := next((path for home in homes for path in home.glob("include/cuda.h")), None):
+    elif header := make and next((path for home in homes for path in home.glob("include/cuda.h")), None):
         _make_stub(header, stub, env)
     if not stub.exists():
         return

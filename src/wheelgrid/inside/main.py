@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from . import building, gpu_probe, preflight, testing
 from .build_tasks import Build, CompileBytecode, PrintVersion
 from .job import Job
 from .processes import adopt_orphans, end_descendants, end_with_caller
 from .test_tasks import ImportAsUser, ProbeGpu, RunSuite
-from .workspace import ProblemError, Result, Workspace
+from .workspace import ProblemError, Workspace
 
-TASKS: dict[type, Callable[[Workspace[Any]], Result]] = {
-    CompileBytecode: building.compile_bytecode,
-    PrintVersion: building.run_version_command,
-    Build: building.build,
-    ImportAsUser: preflight.import_as_user,
-    RunSuite: testing.run_suite,
-    ProbeGpu: gpu_probe.run_kernel,
+# By name, since an image's Python has no bytecode for these modules and a job needs only one.
+TASKS = {
+    CompileBytecode: ("building", "compile_bytecode"),
+    PrintVersion: ("building", "run_version_command"),
+    Build: ("building", "build"),
+    ImportAsUser: ("preflight", "import_as_user"),
+    RunSuite: ("testing", "run_suite"),
+    ProbeGpu: ("gpu_probe", "run_kernel"),
 }
 
 
@@ -34,7 +33,8 @@ def main() -> None:
     end_with_caller(root / "alive")
     job = Job.read(root / "job.json")
     try:
-        result = TASKS[type(job.task)](Workspace(root, job, job.task))
+        module, function = TASKS[type(job.task)]
+        result = getattr(importlib.import_module(f".{module}", __package__), function)(Workspace(root, job, job.task))
     except ProblemError as error:
         result = error.result
     finally:

@@ -74,7 +74,7 @@ def wrap_compilers(workspace: Workspace[Build]) -> None:
     (root / LINKED).mkdir()
     (root / SLOTS).mkdir(exist_ok=True)
     write_stand_ins(root)
-    offer_driver_stub(workspace, cuda_home)
+    offer_driver_stub(workspace, cuda_home, make=bool(cuda_home))
     # A ccache that the package adds itself would not see all that decides an object.
     env.update(PATH=f"{wrappers}:{search}", CCACHE_DISABLE="1")
 
