@@ -8,6 +8,7 @@ import htpy as h
 
 from wheelgrid.model.records import CellRecord, SuiteResult
 from wheelgrid.model.runfolder import RunFolder
+from wheelgrid.report.compiles import slowest_files
 from wheelgrid.report.entries import Entry
 from wheelgrid.report.excerpt import read_excerpt
 from wheelgrid.report.markup import badge, status_class
@@ -25,7 +26,7 @@ def cell_details(entry: Entry, folder: RunFolder, replay_command: str) -> h.Elem
             body.append(h.pre(".replay", aria_label="Replay command")[f"{replay_command} {path}"])
         if record.log and entry.needs_attention:
             body.append(_log(folder.cell_folder(entry.cell.id) / record.log, record.cause or ""))
-        body += [_tests(record), _audit(record), _inputs(record)]
+        body += [_tests(record), _audit(record), slowest_files(record.wheel), _inputs(record)]
     # A link to something inside a closed <details> opens it.
     inner = h.div(id=entry.anchor)[body]
     where = h.small[f"at {record.step}"] if record and entry.needs_attention else None
