@@ -82,7 +82,7 @@ def test_a_benchmark_finds_its_base_wherever_the_push_left_it(project, tmp_path)
     project.write({"tests/test_speed.py": BENCHMARK.partition("def test_new")[0]})
     project.configure(
         test={"baseline-from": "base"},
-        publish=[{"to": f"{bucket}/{{branch}}/{{commit}}/", "branches": ["main"]}],
+        publish=[{"to": f"{bucket}/{{branch}}/{{commit}}/", "branches": ["ma*"]}],
         cache={"url": f"{shared}/"},
     ).commit()
     (tmp_path / "bucket").mkdir()

@@ -35,7 +35,7 @@ def changes(entries: Sequence[Entry]) -> h.Node:
 
 def _comparison(cells: Sequence[tuple[str, Comparison]]) -> h.Element:
     first = cells[0][1]
-    header = [h.button(type="button")[name] for name in ("kernel", "change", "architectures", *RESOURCES)]
+    header = [h.button(type="button")[name] for name in ("kernel", "change", "arch", *RESOURCES)]
     more = first.group_count - len(first.groups)
     return h.div(".comparison")[
         (h.p[h.code[cell], f" against {found.against}: ", h.b[found.headline]] for cell, found in cells),

@@ -12,8 +12,9 @@ from wheelgrid.machine.cache.store import Cache
 from wheelgrid.model.basewheel import BaseWheel, keep_base, read_base
 from wheelgrid.model.config.publish import Publication
 from wheelgrid.model.records import Cell, CellRecord
+from wheelgrid.model.templates import cell_values, fill
 from wheelgrid.runs.nightly.lastgood import LAST_GOOD, history_folder
-from wheelgrid.source.base import commits_with_same_inputs
+from wheelgrid.source.base import branches_with, commits_with_same_inputs
 from wheelgrid.storage.published import fetch_last_published
 from wheelgrid.storage.shared_cache import CacheReader, commit_key
 
@@ -79,7 +80,9 @@ def _from_shared_cache(run: Run, keys: list[str], into: Path) -> Iterator[Path]:
 
 def _from_indexes(run: Run, cell: Cell, commits: list[str], into: Path) -> Iterator[Path]:
     machine = run.machine
-    for publication in (p for entry in run.plan.publications for p in _as_the_base_published(run, entry, cell.id)):
+    for publication in (
+        p for entry in run.plan.publications for p in _as_the_base_published(run, entry, cell, commits[0])
+    ):
         try:
             yield fetch_last_published(
                 publication,
@@ -94,16 +97,13 @@ def _from_indexes(run: Run, cell: Cell, commits: list[str], into: Path) -> Itera
             _log.debug("%s: %s", cell.id, error.problem)
 
 
-def _as_the_base_published(run: Run, publication: Publication, cell_id: str) -> Iterator[Publication]:
+def _as_the_base_published(run: Run, publication: Publication, cell: Cell, base: str) -> Iterator[Publication]:
     """The plan filled in this change's commit and branch, where the base was published under its own."""
-    plan, entry = run.plan, publication.entry
-    if entry.kind != "bucket" or not (url := publication.to.get(cell_id)):
-        return
-    url = url.replace(plan.commit, plan.base or "") if "{commit}" in entry.to else url
-    before, found, after = url.rpartition(plan.branch)
-    branches = [branch for branch in entry.branches if not set(branch) & set("*?[")]
-    for to in [before + branch + after for branch in branches] if found and "{branch}" in entry.to else [url]:
-        yield publication.changed(to={cell_id: to}, latest={})
+    entry, axes = publication.entry, {axis: value for axis, value in cell.settings.axes.items() if value}
+    if entry.kind == "bucket" and cell.id in publication.to:
+        for branch in branches_with(run.checkout, base, entry.branches) if "{branch}" in entry.to else [""]:
+            url = fill(entry.to, cell_values(axes, base, branch), "publish", ("to",))
+            yield publication.changed(to={cell.id: url}, latest={})
 
 
 def _brief(run: Run) -> Backoff:

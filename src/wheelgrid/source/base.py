@@ -1,12 +1,13 @@
 """The commit that a change is compared with."""
 
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from wheelgrid.base.globs import matching
 from wheelgrid.source.git import Git
 
-_MOST_ANCESTORS = 50
+_MOST_ANCESTORS, _MOST_BRANCHES = 50, 5
 
 
 def find_base_commit(checkout: Path, commit: str, base: str | None) -> str | None:
@@ -18,6 +19,17 @@ def find_base_commit(checkout: Path, commit: str, base: str | None) -> str | Non
     return git.answer("merge-base", "--end-of-options", base, commit) or (
         base if base in git.parents_of(commit) else None
     )
+
+
+def branches_with(checkout: Path, commit: str, globs: Sequence[str]) -> list[str]:
+    """Returns the branches that `globs` name outright, then those that they match and that hold the commit."""
+    refs = Git(checkout).answer(
+        "for-each-ref", "--format=%(refname)", "--contains", commit, "refs/heads", "refs/remotes"
+    )
+    known = (ref.split("/", 3 if ref.startswith("refs/remotes/") else 2)[-1] for ref in (refs or "").split())
+    plain = [glob for glob in globs if not set(glob) & set("*?[")]
+    matched = [name for name in known if any(fnmatchcase(name, glob) for glob in globs)]
+    return list(dict.fromkeys([*plain, *matched]))[:_MOST_BRANCHES]
 
 
 def commits_with_same_inputs(checkout: Path, commit: str, inputs: Sequence[str]) -> list[str]:

@@ -48,7 +48,7 @@ def _check_spills(changes: Sequence[KernelChange], allowed: int) -> Iterator[Fin
         what = "spills" if measure == "spills" else "may spill (a compiler before CUDA 12.6 does not say): its stack is"
         figure = f"{group.figure(measure)} bytes on {group.arch}, with {group.figure('registers')} registers"
         others = [arch for arch in group.archs if arch != group.arch]
-        also = f" So it does on {listing(others)}." if others else ""
+        also = f" Also over budget on {listing(others)}." if others else ""
         message = f"{group.title} {what} {figure}; the budget for new spills is {allowed}.{also}"
         yield finding("budget-spills", message, group.template)
 
