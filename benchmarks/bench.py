@@ -81,8 +81,8 @@ class Bench:
         for python in PYTHONS:
             # pip judges markers by its own Python, so what only 3.10 needs is named here.
             wanted = [f"{self.subject.framework}=={self.subject.version}", *self.subject.build_tools]
-            wanted += ["numpy", "pytest-xdist", "virtualenv", "exceptiongroup", "tomli"]
-            options = ["--quiet", "--only-binary=:all:", f"--python-version={python}", f"--dest={self.wheels}"]
+            wanted += ["wheel", "numpy", "pytest-xdist", "virtualenv", "exceptiongroup", "tomli"]
+            options = ["-qq", "--only-binary=:all:", f"--python-version={python}", f"--dest={self.wheels}"]
             subprocess.run([sys.executable, "-m", "pip", "download", "--no-cache-dir", *options, *wanted], check=True)
         self._make_index()
         shutil.rmtree(self.checkout, ignore_errors=True)
@@ -93,7 +93,11 @@ class Bench:
     def warm_up(self) -> None:
         """Has both tools unpack the packages, with a build that compiles nothing."""
         self.commit(more='[[override]]\nwhen.event = "local"\nbuild.command = "true"')
-        subprocess.run(self._wheelgrid_command(), cwd=self.checkout, env=self.env, capture_output=True)
+        ended = subprocess.run(
+            self._wheelgrid_command(), cwd=self.checkout, env=self.env, capture_output=True, text=True
+        )
+        if "left no wheel" not in ended.stdout:
+            sys.exit(ended.stderr[-4000:])
         self.commit()
         install = f"uv pip install --link-mode=symlink -p $p --target /tmp/$p pytest numpy {' '.join(self._requires)}"
         self._as_root(
@@ -186,7 +190,7 @@ class Bench:
             command, cwd=cwd or self.checkout, env=self.env | (env or {}), capture_output=True, text=True
         )
         if ended.returncode:
-            sys.exit(f"{' '.join(command)} failed:\n{ended.stdout[-4000:]}{ended.stderr[-4000:]}")
+            sys.exit(f"{' '.join(command)} failed:\n{ended.stdout[-1500:]}{ended.stderr[-4000:]}")
         return ended.stdout
 
 

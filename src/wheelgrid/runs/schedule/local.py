@@ -25,6 +25,8 @@ class _Share:
 
 
 class LocalExecutor:
+    one_cache = True
+
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._shares: dict[Future[CellRecord], _Share] = {}

@@ -30,6 +30,8 @@ _SECONDS_TO_STOP = 60
 
 
 class RayExecutor:
+    one_cache = False
+
     def __init__(self, machine: Machine) -> None:
         connect(machine.environ)
         self._machine = machine

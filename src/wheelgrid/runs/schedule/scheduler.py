@@ -19,7 +19,7 @@ def schedule(run: Run, executor: Executor, tasks: Sequence[Task], *, then_test: 
         executor.open(run, waiting, then_test=then_test)
         while waiting or running:
             run.machine.check_stop()
-            ready = _ready(waiting, list(running.values()), warmed if run.options.reuse else None)
+            ready = _ready(waiting, list(running.values()), warmed if run.options.reuse else None, executor.one_cache)
             for task in list(ready):
                 if future := executor.start(task, ready):
                     running[future] = task
@@ -49,12 +49,14 @@ def _objects_of(cell: Cell) -> Hashable:
     return cell.cuda, cell.arch
 
 
-def _ready(waiting: Sequence[Task], running: Sequence[Task], warmed: set[Hashable] | None) -> list[Task]:
-    """The first build of a kind goes alone, with more cores; its followers would only wait for its objects."""
+def _ready(
+    waiting: Sequence[Task], running: Sequence[Task], warmed: set[Hashable] | None, one_cache: bool
+) -> list[Task]:
+    """The first build of a kind goes first. On another host its followers would compile its objects again."""
     if warmed is None:
         return list(waiting)
     led = {_objects_of(task.cell) for task in running if task.kind == "build"}
-    leaders, others = [], []
+    leaders, others, followers = [], [], []
     for task in waiting:
         kind = _objects_of(task.cell)
         if task.kind == "test" or task.wheel or kind in warmed:
@@ -62,7 +64,9 @@ def _ready(waiting: Sequence[Task], running: Sequence[Task], warmed: set[Hashabl
         elif kind not in led:
             led.add(kind)
             leaders.append(task)
-    return leaders + others
+        elif one_cache:
+            followers.append(task)
+    return leaders + others + followers
 
 
 def _last_seconds(run: Run, cell: Cell) -> float:

@@ -34,6 +34,9 @@ class Task:
 
 
 class Executor(Protocol):
+    # Whether all its tasks see the same objects.
+    one_cache: bool
+
     def why_not(self, cell: Cell) -> str | None:
         """Why the cell is to be skipped."""
 
