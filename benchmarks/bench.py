@@ -49,6 +49,8 @@ PLAIN = {
     "CIBW_ENVIRONMENT": "PIP_NO_INDEX=1 PIP_FIND_LINKS=/wheels CCACHE_DISABLE=1",
 }
 TUNED = {
+    # A server that a compiler started would keep the build's output open for ever.
+    "CIBW_BEFORE_ALL": "sccache --start-server </dev/null >/dev/null 2>&1",
     # The framework at one path and one set of flags for every Python, so that the caches can hit across them.
     "CIBW_BEFORE_BUILD": "rm -rf /state/site {package}/build && "
     "uv pip install --link-mode=hardlink --target /state/site REQUIRES",

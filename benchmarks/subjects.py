@@ -36,7 +36,7 @@ SUBJECTS = {
         "paddle-",
         HERE / "packages/paddle",
         edited="csrc/softmax.cu",
-        matrix='audit.waive = ["toolkit-library", "undefined-symbol"]',
+        matrix='audit.waive = ["toolkit-library"]',
         **_PADDLE,
         **_ORDINARY,
     ),
