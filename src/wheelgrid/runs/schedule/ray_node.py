@@ -28,6 +28,7 @@ from wheelgrid.model.runfolder import RunFolder
 from wheelgrid.runs.request import Request
 from wheelgrid.runs.schedule.ray_placement import Capacity
 from wheelgrid.runs.schedule.tasks import Task
+from wheelgrid.storage.services.credentials import without_upload_keys
 
 # Files travel in pieces, so that a wheel of several GB passes through a small object store.
 CHUNK_BYTES = 8 << 20
@@ -134,11 +135,13 @@ def perform(workspace: Path, spec: RunSpec, task: Task, jobs: int) -> Iterator[l
     events: SimpleQueue[Progress] = SimpleQueue()
     environ = {**os.environ, "CUDA_VISIBLE_DEVICES": ",".join(map(str, ray.get_gpu_ids()))}
     machine, folder = spec.machine(environ, events.put), RunFolder(workspace / RUN)
+    plan = folder.read_plan()
+    machine = replace(machine, runner=without_upload_keys(machine.runner, plan.publications, environ))
     with (workspace / _BUSY).open() as busy, ThreadPoolExecutor(1) as pool:
         fcntl.flock(busy, fcntl.LOCK_SH)
         run = _NodeRun(
             folder,
-            folder.read_plan(),
+            plan,
             folder.read_lock(),
             workspace / CHECKOUT,
             machine,
