@@ -76,7 +76,7 @@ class Bench:
 
     def prepare(self) -> None:
         self._make_image()
-        self.state.mkdir(exist_ok=True)
+        self.state.mkdir(parents=True, exist_ok=True)
         (self.state / "uv.toml").write_text('no-index = true\nfind-links = ["/wheels"]\n')
         (self.state / "steps").write_text(STEPS)
         (self.state / "steps").chmod(0o755)
