@@ -9,6 +9,7 @@ import sys
 import threading
 import zipfile
 from collections import Counter, defaultdict
+from functools import cache
 from pathlib import Path
 
 import uv
@@ -26,11 +27,12 @@ from wheelgrid.model.config.runner import read_runner
 
 PYTHONS = ("3.10", "3.11", "3.12", "3.13")
 IMAGE = "wheelgrid-bench:latest"
+_sha256 = cache(sha256_of_file)
 CORES = len(os.sched_getaffinity(0))
 MATRIX = """\
 package.path = "package"
 matrix = {{ cuda = "cu130", python = {pythons} }}
-framework = {{ package = "{subject.framework}", index = "{wheels}" }}
+framework = {{ package = "{subject.framework}", index = "{index}" }}
 build = {{ image = "{image}", gpu-archs = {archs} }}
 test = {{ paths = "package/{subject.tests}", requires = "numpy", gpus = 0 }}
 {subject.matrix}
@@ -82,11 +84,11 @@ class Bench:
         (self.state / "steps").chmod(0o755)
         for python in PYTHONS:
             # pip judges markers by its own Python, so what only 3.10 needs is named here.
-            wanted = [f"{self.subject.framework}=={self.subject.version}", *self.subject.build_tools]
+            wanted = [f"{self.subject.framework}==={self.subject.version}", *self.subject.build_tools]
             wanted += ["wheel", "numpy", "pytest-xdist", "virtualenv", "exceptiongroup", "tomli"]
             options = ["-qq", "--only-binary=:all:", f"--python-version={python}", f"--dest={self.wheels}"]
             subprocess.run([sys.executable, "-m", "pip", "download", "--no-cache-dir", *options, *wanted], check=True)
-        self._make_index()
+        self.make_index()
         shutil.rmtree(self.checkout, ignore_errors=True)
         shutil.copytree(self.subject.folder, self.package, ignore=shutil.ignore_patterns("build", "__py*"))
         self._run(["git", "init", "-q"])
@@ -106,20 +108,20 @@ class Bench:
             f"for p in /opt/python/cp31*; do UV_CONFIG_FILE=/state/uv.toml {install} --cache-dir /state/uv; done"
         )
 
-    def _make_index(self) -> None:
+    def make_index(self) -> None:
         """cibuildwheel takes its packages from the folder; wheelgrid gets the same files as its default index."""
         shutil.rmtree(self.folder / "index", ignore_errors=True)
         for wheel in self.wheels.glob("*.whl"):
             page = self.folder / "index" / canonicalize_name(wheel.name.split("-")[0]) / "index.html"
             page.parent.mkdir(parents=True, exist_ok=True)
             with page.open("a") as links:
-                links.write(f'<a href="{wheel.as_uri()}#sha256={sha256_of_file(wheel)}">{wheel.name}</a>\n')
+                links.write(f'<a href="{wheel.as_uri()}#sha256={_sha256(wheel)}">{wheel.name}</a>\n')
         self.env["UV_DEFAULT_INDEX"] = (self.folder / "index").as_uri()
 
     def _make_image(self) -> None:
         runner = read_runner(Path(named) if (named := os.environ.get("WHEELGRID_RUNNER")) else None)
-        cache = Cache(self.folder / "cache", OPEN_SCOPE)
-        machine = Machine(os.environ, runner, cache, Network.of(runner, os.environ), lambda _: None, threading.Event())
+        store = Cache(self.folder / "cache", OPEN_SCOPE)
+        machine = Machine(os.environ, runner, store, Network.of(runner, os.environ), lambda _: None, threading.Event())
         client = connect(machine)
         base = default_image(client, machine, default_recipe("x86_64", "cu130"))
         # cibuildwheel runs its own helpers with the Python at this path.
@@ -127,7 +129,11 @@ class Bench:
         client.images.build(fileobj=io.BytesIO(dockerfile.encode()), tag=IMAGE, network_mode="none", rm=True)
 
     def commit(self, more: str = "") -> None:
-        values = {"pythons": json.dumps(PYTHONS), "archs": json.dumps(self.archs), "wheels": self.wheels}
+        values = {
+            "pythons": json.dumps(PYTHONS),
+            "archs": json.dumps(self.archs),
+            "index": (self.folder / "index").as_uri(),
+        }
         (self.checkout / "wheelgrid.toml").write_text(MATRIX.format(subject=self.subject, image=IMAGE, **values) + more)
         self._run(["git", "add", "-A"])
         author = ["-c", "user.name=bench", "-c", "user.email=bench@example.invalid"]
@@ -171,8 +177,10 @@ class Bench:
     def add_nightlies(self, number: int) -> list[Path]:
         """New framework wheels with the same headers."""
         old = self.subject.version
-        wheels = self.wheels.glob(f"{self.subject.framework}-{old}-*")
-        return [_with_version(wheel, old, f"{old}.post{number}") for wheel in wheels]
+        wheels = list(self.wheels.glob(f"{self.subject.framework}-{old}-*"))
+        nightlies = [_with_version(wheel, old, f"{old}.post{number}") for wheel in wheels]
+        self.make_index()
+        return nightlies
 
     def _docker(self) -> list[str]:
         programs = (Path(uv.find_uv_bin()), Path(sys.executable).with_name("sccache"))

@@ -59,6 +59,7 @@ def repetition(bench: Bench, number: int, cases: list[str], tools: list[str]) ->
         yield from measure(case)
         for wheel in nightlies:
             wheel.unlink()
+        bench.make_index()
 
 
 def table(medians: dict[str, dict[str, float]]) -> Iterator[str]:
