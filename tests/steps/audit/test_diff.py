@@ -206,6 +206,17 @@ def test_no_module_id_survives_whatever_stands_around_it():
     assert without_module_ids(plain := "_ZN12_GLOBAL__N_116USE_INTERNAL_1_xEv") == plain
 
 
+def test_cubs_version_and_list_of_architectures_are_no_part_of_a_name():
+    spaces = (
+        "CUB_200700_800_900_NS",
+        "CUB_200802_SM_800",
+        "_V_300200_SM_750_800_860_900_1000",
+        "THRUST_200802_SM_800_NS",
+    )
+    names = {without_module_ids(f"_ZN3cub{len(space)}{space}11EmptyKernelIvEEvv") for space in spaces}
+    assert names == {"_ZN3cub9_INTERNAL11EmptyKernelIvEEvv"}
+
+
 @pytest.mark.parametrize(
     ("name", "template"),
     [

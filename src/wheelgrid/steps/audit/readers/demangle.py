@@ -27,7 +27,7 @@ def demangle(symbols: Sequence[str]) -> dict[str, str]:
 
 
 def demangle_kernels(symbols: Iterable[str]) -> dict[str, str]:
-    """Returns each kernel's readable name, without the namespace that nvcc invents for a file's static names."""
+    """Returns each kernel's readable name, without the namespace that stands for a module id or for CUB's version."""
     return {symbol: name.replace("_INTERNAL::", "") for symbol, name in demangle(sorted(set(symbols))).items()}
 
 

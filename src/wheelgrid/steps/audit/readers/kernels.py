@@ -3,7 +3,7 @@
 import hashlib
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
@@ -11,9 +11,10 @@ from typing import NamedTuple, TypeVar
 UNREAD = "(an image that was not read)"
 
 # A module id holds a hash of the file's path, the length of its name, its name, and a hash of its first symbol.
-_MODULE_ID = re.compile(r"_(GLOBAL__N|INTERNAL)_(_?(?:[0-9a-f]{8}_)?([0-9]{1,3})_)?")
+_MODULE_ID = re.compile(r"_(GLOBAL__N|INTERNAL)__?(?:[0-9a-f]{8}_)?([0-9]{1,3})_")
+# CUB and Thrust put their version and the whole list of architectures into an inline namespace.
+_CCCL = re.compile(r"(?:(?:CUB|THRUST|_V)_[0-9]{6}_(?:SM_)?|_SM_)(?:[0-9]+_?|__CUDA_ARCH_LIST___?)+(?:NS)?")
 _STATIC_PREFIX = re.compile(r"__nv_static_([0-9]{1,3})_")
-_PLAIN = {"GLOBAL__N": "12_GLOBAL__N_1", "INTERNAL": "9_INTERNAL"}
 
 K = TypeVar("K")
 
@@ -58,17 +59,24 @@ def stable_name(name: str) -> str:
 
 
 def without_module_ids(text: str) -> str:
-    """Returns the text with one fixed spelling for every anonymous namespace and every static name."""
-    pieces, done = [], 0
-    for match in _MODULE_ID.finditer(text) if "_GLOBAL__N" in text or "_INTERNAL_" in text else ():
-        start = match.start()
-        least = len(match[0]) + int(match[3] or 0)
-        # The id's length stands before it, perhaps right after a name that ends in a digit.
-        for digits in (text[max(start - width, 0) : start] for width in (2, 3)):
-            if match[2] and start > done and digits.isascii() and digits.isdigit() and int(digits) >= least:
-                pieces += [text[done : start - len(digits)], _PLAIN[match[1]]]
-                done = start + int(digits)
-                break
-    text = "".join([*pieces, text[done:]])
+    """Returns the text with one fixed spelling for every anonymous namespace, static name and CUB namespace."""
+    if "_GLOBAL__N" in text or "_INTERNAL_" in text:
+        text = _respelled(text, _MODULE_ID, lambda match, length: length >= len(match[0]) + int(match[2]))
+    # The pattern also takes in the digits of the next name's length.
+    if "_SM_" in text or "_NS" in text:
+        text = _respelled(text, _CCCL, lambda match, length: 0 <= len(match[0]) - length <= 3)
     first, *rest = _STATIC_PREFIX.split(text)
     return first + "".join(after[int(length) + 1 :] for length, after in zip(rest[::2], rest[1::2], strict=True))
+
+
+def _respelled(text: str, start_of_name: re.Pattern[str], fits: Callable[[re.Match[str], int], bool]) -> str:
+    """A mangled name's length stands before it, perhaps right after another name that ends in a digit."""
+    pieces, done = [], 0
+    for match in start_of_name.finditer(text):
+        start = match.start()
+        for digits in (text[max(start - width, 0) : start] for width in (2, 3)):
+            if start > done and digits.isascii() and digits.isdigit() and fits(match, int(digits)):
+                pieces += [text[done : start - len(digits)], "12_GLOBAL__N_1" if "GLOBAL" in match[0] else "9_INTERNAL"]
+                done = start + int(digits)
+                break
+    return "".join([*pieces, text[done:]])

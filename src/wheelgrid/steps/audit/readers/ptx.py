@@ -51,6 +51,4 @@ def _normalized(body: bytes) -> bytes:
     if b"__assertfail" in body:
         registers = set(_LINE_ARGUMENT.findall(body))
         body = _MOVE.sub(lambda move: b"" if move[1] in registers else move[0], _LINE_ARGUMENT.sub(b"", body))
-    if b"_GLOBAL__N" in body or b"_INTERNAL_" in body or b"__nv_static_" in body:
-        body = without_module_ids(body.decode("latin-1")).encode("latin-1")
-    return body.translate(None, b" \t\r\n")
+    return without_module_ids(body.decode("latin-1")).encode("latin-1").translate(None, b" \t\r\n")
