@@ -13,7 +13,11 @@ UNREAD = "(an image that was not read)"
 # A module id holds a hash of the file's path, the length of its name, its name, and a hash of its first symbol.
 _MODULE_ID = re.compile(r"_(GLOBAL__N|INTERNAL)__?(?:[0-9a-f]{8}_)?([0-9]{1,3})_")
 # CUB and Thrust put their version and the whole list of architectures into an inline namespace.
-_CCCL = re.compile(r"(?:(?:CUB|THRUST|_V)_[0-9]{6}_(?:SM_)?|_SM_)(?:[0-9]+_?|__CUDA_ARCH_LIST___?)+(?:NS)?")
+# A pattern each, since one that starts with plain text is much quicker on PTX.
+_CCCL = tuple(
+    re.compile(rf"{start}(?:[0-9]+_?|__CUDA_ARCH_LIST___?)+(?:NS)?")
+    for start in (*(rf"{name}_[0-9]{{6}}_(?:SM_)?" for name in ("CUB", "THRUST", "_V")), "_SM_")
+)
 _STATIC_PREFIX = re.compile(r"__nv_static_([0-9]{1,3})_")
 
 K = TypeVar("K")
@@ -63,8 +67,8 @@ def without_module_ids(text: str) -> str:
     if "_GLOBAL__N" in text or "_INTERNAL_" in text:
         text = _respelled(text, _MODULE_ID, lambda match, length: length >= len(match[0]) + int(match[2]))
     # The pattern also takes in the digits of the next name's length.
-    if "_SM_" in text or "_NS" in text:
-        text = _respelled(text, _CCCL, lambda match, length: 0 <= len(match[0]) - length <= 3)
+    for pattern in _CCCL if "_SM_" in text or "_NS" in text else ():
+        text = _respelled(text, pattern, lambda match, length: 0 <= len(match[0]) - length <= 3)
     first, *rest = _STATIC_PREFIX.split(text)
     return first + "".join(after[int(length) + 1 :] for length, after in zip(rest[::2], rest[1::2], strict=True))
 
