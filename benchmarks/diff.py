@@ -7,7 +7,7 @@ import argparse
 import os
 import re
 import resource
-import statistics
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,11 +17,8 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-DUMPS = {
-    "resources": ("-res-usage",),
-    "resources and PTX": ("-res-usage", "-ptx"),
-    "all": ("-res-usage", "-ptx", "-sass"),
-}
+# Only the last two hold the code, and so could tell whether a kernel changed.
+DUMPS = ("-res-usage", "-elf", "-sass")
 FIGURES = ("REG", "SHARED", "CONSTANT", "STACK")
 
 
@@ -36,7 +33,7 @@ def libraries(wheel: Path) -> Iterator[tuple[str, Path]]:
 def dumped_kernels(cuobjdump: Path, library: Path) -> Counter:
     from wheelgrid.steps.audit.readers.kernels import without_module_ids
 
-    found, arch, entries, name = Counter(), "", set(), ""
+    found = Counter()
     command = [cuobjdump, "-res-usage", "-symbols", "-ptx", library]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as dump:
         images = re.split(r"(?m)^Fatbin (?=\w+ code)", dump.stdout.read())
@@ -88,35 +85,39 @@ def time_diff(wheels: list[Path]) -> tuple[float, int]:
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
 
 
-def time_dump(wheels: list[Path], cuobjdump: Path, flags: tuple[str, ...]) -> float:
-    start = cpu_seconds()
+def time_dump(wheels: list[Path], cuobjdump: Path, flag: str, patience: float) -> tuple[float, bool]:
+    """Returns the CPU seconds, and whether the dump was finished within `patience` seconds."""
+    start, deadline = cpu_seconds(), time.monotonic() + patience
     # cuobjdump looks for nvdisasm on PATH.
     env = {**os.environ, "PATH": f"{cuobjdump.parent}:{os.environ['PATH']}"}
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     for wheel in wheels:
         for _, library in libraries(wheel):
-            subprocess.run([cuobjdump, *flags, library], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=env)
-    return cpu_seconds() - start
+            with subprocess.Popen([cuobjdump, flag, library], env=env, process_group=0, **quiet) as dump:
+                try:
+                    dump.wait(max(0, deadline - time.monotonic()))
+                except subprocess.TimeoutExpired:
+                    os.killpg(dump.pid, signal.SIGKILL)
+                    dump.wait()
+                    return cpu_seconds() - start, False
+    return cpu_seconds() - start, True
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("wheels", nargs=2, type=Path)
     parser.add_argument("--cuobjdump", type=Path, help="without it, only the diff is measured")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--sass", action="store_true", help="also disassemble, once; this takes minutes")
+    parser.add_argument("--patience", type=float, default=60, help="seconds after which a dump is stopped")
     options = parser.parse_args()
-    times, peak = {name: [] for name in ("diff", *DUMPS)}, 0
-    for number in range(options.rounds):
-        seconds, memory = time_diff(options.wheels)
-        times["diff"].append(seconds)
-        peak = max(peak, memory)
-        for name, flags in DUMPS.items() if options.cuobjdump else ():
-            if name != "all" or (options.sass and not number):
-                times[name].append(time_dump(options.wheels, options.cuobjdump, flags))
-    medians = (f"{name} {statistics.median(seconds):.1f} s" for name, seconds in times.items() if seconds)
-    print(f"CPU time: {', '.join(medians)}. The diff's peak: {peak / 1e6:.0f} MB", flush=True)
+    seconds, peak = time_diff(options.wheels)
+    print(f"wheelgrid diff: {seconds:.1f} s of CPU, peak {peak / 1e6:.0f} MB", flush=True)
+    if not options.cuobjdump:
+        return 0
+    for flag in DUMPS:
+        seconds, finished = time_dump(options.wheels, options.cuobjdump, flag, options.patience)
+        print(f"cuobjdump {flag}: {'' if finished else 'stopped after '}{seconds:.1f} s of CPU", flush=True)
     # Last, since a child's peak memory starts from its parent's.
-    verdicts = [check(wheel, options.cuobjdump) for wheel in options.wheels if options.cuobjdump]
+    verdicts = [check(wheel, options.cuobjdump) for wheel in options.wheels]
     return 0 if all(verdicts) else 1
 
 
