@@ -19,3 +19,5 @@ def test_a_pytorch_extension_goes_from_init_to_an_audited_imported_wheel(blank, 
     assert record["suites_not_run"] == ["gpu", "multi-gpu"]
     assert list(record["audit"]["gpu_code"].values()) == [["sm_80", "sm_90"]]
     assert record["audit"]["findings"] == []
+    shared = {file["source"]: file["without_bindings"] for file in record["wheel"]["files"]}
+    assert shared == {"csrc/gelu.cpp": False, "csrc/gelu_kernel.cu": True}

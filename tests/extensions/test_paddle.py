@@ -18,5 +18,6 @@ def test_the_plainest_extension_goes_from_init_to_a_tested_wheel(blank, engine):
     record = project.wheelgrid("run").record()
     assert (record["status"], record["tests"]["passed"]) == ("passed", 1)
     assert list(record["audit"]["gpu_code"].values()) == [["sm_80", "sm_90"]]
+    assert [file["source"] for file in record["wheel"]["files"] if file["without_bindings"]] == ["csrc/relu.cc"]
     warned = dict.fromkeys(("build-rpath", "framework-cuda", "framework-undeclared", "stray-file"), "warning")
     assert {f["code"]: f["severity"] for f in record["audit"]["findings"]} == warned | {"toolkit-library": "waived"}

@@ -17,7 +17,7 @@ _OPTION_FILE_FLAGS = ("--options-file", "-optf")
 _NOT_PLAIN = re.compile(
     r"""(^|[,=\s"'])(-f(profile|auto-profile|plugin|test-coverage|dump|stack-usage|callgraph|module|time-|syntax-only
     |sanitize-\w+list|opt-info|save-opt)|--?coverage|-gsplit-dwarf|--?save-temps|--?keep|--?(source|src)-in-ptx|-Wa,-a)
-    |=native\b""",
+    |=native\b|^(-x)?c(\+\+)?-header$""",
     re.VERBOSE,
 )
 _ASKS_FOR_MORE = re.compile(r"-(v|-verbose|###|-?dryrun|-?time|H|E|S|M|MM|MJ.*|P|-?ptx|-?cubin|-?fatbin|Wp,.*|o.+\.o)")

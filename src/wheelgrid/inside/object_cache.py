@@ -61,7 +61,8 @@ class Compilation:
                 return None
             write_dependency_file(self._arguments, self._output, list(written.files))
             parts = [text.parts for text in written.texts if text.parts]
-            if len(parts) < len(written.texts):
+            # A precompiled header, which CMake uses with this flag, holds the real bindings.
+            if len(parts) < len(written.texts) or "-Winvalid-pch" in self._arguments:
                 return self._object_of(written)
             if made := self._without_bindings(written, parts):
                 self.entry = self.entry._replace(without_bindings=True)

@@ -93,3 +93,9 @@ def test_it_can_be_turned_off_and_a_mistake_is_reported_once(wrapper, compile_fo
     with pytest.raises(AssertionError):
         compile_for(11, "g++ -c a.cc")
     assert capfd.readouterr().err.count("was not declared") == 1
+
+
+def test_a_precompiled_header_keeps_the_bindings(wrapper, compile_for):
+    wrapper.write({"all.cc": "#include <torch/extension.h>\n", "a.cc": "int value = 1;\n"})
+    assert not compile_for(11, "g++ -x c++-header -c all.cc").without_bindings
+    assert not compile_for(11, "g++ -Winvalid-pch -include all.cc -c a.cc").without_bindings
