@@ -28,6 +28,8 @@ def test_a_history_is_carried_on(project, tmp_path):
     before = json.loads((tmp_path / "history/history.json").read_text())["nights"]
     project.configure(matrix={"cuda": ["cu130"], "python": ["3.11"]}, build={"gpu-archs": ["8.0"]}).commit()
     assert "Fixed: cu130-py311-x86_64" in project.wheelgrid("nightly", folder=None).out
+    for cell in (cell for night in before for cell in night["cells"].values()):
+        cell.update(size=None, kernels=None)
     assert json.loads((tmp_path / "history/history.json").read_text())["nights"][:-1] == before
 
 
