@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -66,8 +67,15 @@ def describe_tools(real: str, arguments: Sequence[str], own: Sequence[str], sett
     # Such as -specs=FILE. nvcc looks for gcc on the PATH, and gcc for its assembler.
     words = [*arguments, *option_files(arguments).replace('"', "").split()]
     named = [*(re.split("[=@]", word)[-1] for word in words), *filter(None, map(shutil.which, ("gcc", "as")))]
-    files = list(_digests([name for name in named if name not in own]).values())
+    files = list(_digests([_unwrapped(name, settings.root) for name in named if name not in own]).values())
     return digest([settings.identity, size, digest(program), variables, files, os.path.relpath(".", settings.root)])
+
+
+def _unwrapped(name: str, root: str) -> str:
+    """PyTorch gives nvcc $CC as its -ccbin. That is a wrapper, whose text names the cell's Python."""
+    is_wrapper = name.startswith(f"{root}/tools/") and Path(name).is_file()
+    real = re.search(r'\|\| exec (.*) "\$@"', Path(name).read_text(errors="replace")) if is_wrapper else None
+    return shlex.split(real[1])[0] if real else name
 
 
 def _digests(names: Sequence[str]) -> dict[str, str]:

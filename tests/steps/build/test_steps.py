@@ -3,8 +3,11 @@
 import os
 import random
 import subprocess
+from types import SimpleNamespace
 
 import pytest
+
+from wheelgrid.inside.toolchain import _write_wrapper
 
 # For a longer search: COLD_BUILD_EDITS=200 COLD_BUILD_SEED=7 pytest -k random_edits
 EDITS = int(os.environ.get("COLD_BUILD_EDITS", "7"))
@@ -143,3 +146,16 @@ def test_a_command_with_a_further_output_is_not_cached(wrapper, flag, file):
     for _ in range(2):
         wrapper.write({"a.c": "int a(void) { return 1; }", file: None})(f"gcc {flag} -c a.c -o a.o")
         assert (wrapper.source / file).exists()
+
+
+def test_a_wrapped_host_compiler_counts_as_the_real_one(nvcc, wrapper, monkeypatch):
+    def compiled(python, flag):
+        wrapper.write({"gcc": f'#!/bin/sh\nexec /usr/bin/gcc {flag} "$@"\n'})
+        monkeypatch.setattr("sys.executable", python)
+        _write_wrapper(SimpleNamespace(root=wrapper.root), wrapper.root / "tools/gcc", f"{wrapper.source}/gcc", [])
+        monkeypatch.undo()
+        return nvcc(f"-ccbin {wrapper.root}/tools/gcc")
+
+    compiled("/one/python", "-O0")
+    assert compiled("/other/python", "-O0").cached
+    assert compiled("/other/python", "-O1").missed_because == "changed: the compiler"
