@@ -73,7 +73,7 @@ def describe_tools(real: str, arguments: Sequence[str], own: Sequence[str], sett
 
 def _unwrapped(name: str, root: str) -> str:
     """PyTorch gives nvcc $CC as its -ccbin. That is a wrapper, whose text names the cell's Python."""
-    is_wrapper = name.startswith(f"{root}/tools/") and Path(name).is_file()
+    is_wrapper = os.path.isfile(name) and os.path.abspath(name).startswith(f"{root}/tools/")  # noqa: PTH100, PTH113
     real = re.search(r'\|\| exec (.*) "\$@"', Path(name).read_text(errors="replace")) if is_wrapper else None
     return shlex.split(real[1])[0] if real else name
 
