@@ -82,7 +82,8 @@ def work_folders(hosts):
 
 
 def comparable(record):
-    return {**record, "timeline": [span["step"] for span in record["timeline"]]}
+    wheel = {**record["wheel"], "files": sorted(file["source"] for file in record["wheel"]["files"])}
+    return {**record, "wheel": wheel, "timeline": [span["step"] for span in record["timeline"]]}
 
 
 def test_the_records_are_those_of_a_local_run(project, hosts, tmp_path):

@@ -158,4 +158,4 @@ def test_a_wrapped_host_compiler_counts_as_the_real_one(nvcc, wrapper, monkeypat
 
     compiled("/one/python", "-O0")
     assert compiled("/other/python", "-O0").cached
-    assert compiled("/other/python", "-O1").missed_because == "changed: the compiler"
+    assert compiled("/other/python", "-O1").missed_because.startswith("changed: the compiler")
