@@ -1,7 +1,7 @@
 """Wheels unpacked once, and environments put together from them."""
 
 import os
-import shutil
+import subprocess
 import warnings
 import zipfile
 import zlib
@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from wheelgrid.base.errors import CellError
+from wheelgrid.base.errors import CellError, InfrastructureError
 from wheelgrid.environment.runtime.job import Mount
 from wheelgrid.machine.cache.store import SEAL, sealed_sizes
 
@@ -70,6 +70,7 @@ def assemble(entries: Sequence[Path], work: Path, python: str) -> list[Mount]:
         return f"{site_of(python) if kind == 'site' else 'env'}/{rest}"
 
     mounts = []
+    light: dict[tuple[Path, str], list[str]] = defaultdict(list)
     for (entry, part), sizes in parts.items():
         if owners[part] == 1 and part.startswith("site/") and sum(sizes.values()) > _HEAVY_BYTES:
             mounts.append(Mount(entry / part, place(part), "frozen"))
@@ -77,13 +78,19 @@ def assemble(entries: Sequence[Path], work: Path, python: str) -> list[Mount]:
         # NVIDIA's wheels share one folder, so there only single files can be mounted.
         heavy = {name for name, size in sizes.items() if size > _HEAVY_BYTES}
         mounts += [Mount(entry / name, place(name), "frozen") for name in heavy]
-        _copy({f"{entry}/{name}": f"{work}/{place(name)}" for name in sizes.keys() - heavy - {SEAL}})
+        for kind, _, rest in (name.partition("/") for name in sizes.keys() - heavy - {SEAL}):
+            light[entry, kind].append(rest)
+    for (entry, kind), names in light.items():
+        _copy(entry / kind, names, work / place(kind))
     return list({mount.target: mount for mount in mounts}.values())
 
 
-def _copy(targets: dict[str, str]) -> None:
-    for folder in set(map(os.path.dirname, targets.values())):
-        Path(folder).mkdir(parents=True, exist_ok=True)
-    for source, target in targets.items():
-        # Bytecode is valid only beside a source file of the same time.
-        shutil.copy2(source, target)
+def _copy(source: Path, names: Sequence[str], target: Path) -> None:
+    """cp is three times as quick as shutil. Bytecode is valid only beside a source file of the same time."""
+    target.mkdir(parents=True, exist_ok=True)
+    copy = ["cp", "--preserve=mode,timestamps", "--parents", "-t", str(target.absolute()), "--"]
+    for start in range(0, len(names), 1000):
+        ended = subprocess.run([*copy, *names[start : start + 1000]], cwd=source, capture_output=True)
+        if ended.returncode:
+            cause = os.fsdecode(ended.stderr).partition("\n")[0]
+            raise InfrastructureError(f"Cannot fill the environment: {cause}", "Check the disk's free space.")
