@@ -46,6 +46,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"package_index", "engine", "cuda_home", "tool"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+    # These all go to the first worker, so that the others need not wait while it makes the default image.
+    items.sort(key=lambda item: "engine" not in item.fixturenames and "docker_project" not in item.name)
 
 
 def pytest_terminal_summary(terminalreporter):

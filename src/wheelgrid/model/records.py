@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import StringConstraints
 
 from wheelgrid.model.compiles import CompiledFile
-from wheelgrid.model.config.publish import Publication, SharedCache
+from wheelgrid.model.config.publish import Publication, Publish, SharedCache
 from wheelgrid.model.config.settings import CellSettings, stored_name
 from wheelgrid.model.event import EventKind
 from wheelgrid.model.findings import AuditResult, Finding
@@ -92,6 +92,10 @@ class Plan(Document):
     image_pins: dict[str, str] = {}
     # The commit whose wheels this run's are compared with.
     base: Commit | None = None
+
+    @property
+    def publish_entries(self) -> list[Publish]:
+        return [publication.entry for publication in self.publications]
 
     def cell(self, cell_id: str) -> Cell:
         return next(cell for cell in self.cells if cell.id == cell_id)

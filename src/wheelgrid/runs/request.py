@@ -2,7 +2,7 @@
 
 import threading
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -18,7 +18,7 @@ from wheelgrid.machine.network import Network
 from wheelgrid.machine.progress import Emit, Notice
 from wheelgrid.machine.waiting import Waiter
 from wheelgrid.model.config.matrix import Matrix, find_matrix_file, read_matrix
-from wheelgrid.model.config.publish import Publication
+from wheelgrid.model.config.publish import Publish
 from wheelgrid.model.config.runner import Runner, read_runner
 from wheelgrid.model.event import Event, EventKind, detect_event
 from wheelgrid.model.records import Cell, Plan, Source
@@ -63,9 +63,9 @@ class Request:
         runner = read_runner(self.path(self.runner, "WHEELGRID_RUNNER"))
         return runner.changed(jobs=self.jobs or runner.jobs, emulate=self.emulate or runner.emulate)
 
-    def machine(self, event: EventKind, urls: Iterable[str] = (), publications: Iterable[Publication] = ()) -> Machine:
+    def machine(self, event: EventKind, urls: Iterable[str] = (), publish: Sequence[Publish] = ()) -> Machine:
         """This host, with the event's cache scope and any credentials in `urls`. No build gets an upload's keys."""
-        runner = without_upload_keys(self.read_runner(), publications, self.environ)
+        runner = without_upload_keys(self.read_runner(), publish, self.environ)
         waiter = Waiter(self.stop, self.emit, runner.wait_limit)
         cache = Cache.for_event(cache_root(self.environ), event, waiter)
         return Machine(
@@ -172,7 +172,7 @@ def plan_run(request: Request) -> Planned:
                 folder.summarize(plan)
                 for note in plan.notes:
                     request.emit(Notice(note))
-                machine = request.machine(plan.event, matrix.urls(), plan.publications)
+                machine = request.machine(plan.event, matrix.urls(), plan.publish_entries)
                 return Planned(request, folder, plan, plan.selected, checkout, event, machine)
     return _join(request, folder, checkout, event, snapshot, matrix)
 
@@ -235,5 +235,5 @@ def _join(
         # Only for the credentials in its URLs, which the plan does not hold.
         with suppress(ConfigError):
             matrix = read_matrix(checkout / plan.matrix_file)
-    machine = request.machine(plan.event, matrix.urls() if matrix else (), plan.publications)
+    machine = request.machine(plan.event, matrix.urls() if matrix else (), plan.publish_entries)
     return Planned(request, folder, plan, selected, checkout, event, machine)

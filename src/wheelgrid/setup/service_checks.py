@@ -91,7 +91,7 @@ def check_keys(plan: Plan, event: Event, environ: Mapping[str, str]) -> Iterator
     pushed = matching_publications(plan, event) if event.kind == "push" else []
     yield from _check_tokens(plan, pushed, event, environ)
     needed = credentials_used([p.entry for p in pushed], plan.shared_cache if pushed else None)
-    for (scheme, name), names in credentials_used([p.entry for p in plan.publications], plan.shared_cache).items():
+    for (scheme, name), names in credentials_used(plan.publish_entries, plan.shared_cache).items():
         unset = [variable for variable in names[:2] if not environ.get(variable, "").strip()]
         check = f"keys {scheme} {name or ''}".strip()
         if event.kind == "pr" and len(unset) < 2:

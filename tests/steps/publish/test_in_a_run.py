@@ -20,5 +20,4 @@ def test_a_tags_push_releases_and_no_build_or_test_sees_the_token(project):
         assert github.files[result.wheel().name] == result.wheel().read_bytes()
         assert GITHUB_TOKEN not in result.text
         url = f"{github.url}/acme/ops/releases/download/v1/{result.wheel().name}"
-        del project.env["GITHUB_TOKEN"]
         assert project.wheelgrid("repro", url, "--json", folder=None).json["same_outcome"]

@@ -129,7 +129,7 @@ def test_no_digest_shows_a_secret_or_wheelgrids_recipe_yet_the_local_cache_is_ne
     assert changed(secret="second secret") == []
     assert changed(dockerfile="2") == ["default image"]
     assert changed(base="theirs@2") == ["default image", "image"]
-    keep_wheel(context()[0], wheel, published.wheel)
+    keep_wheel(context()[0].machine, wheel, published.wheel)
     assert find_wheel(context()[0], cell, wheel.key) == wheel
     assert find_wheel(context(secret="second secret")[0], cell, wheel.key) is None
 

@@ -60,12 +60,12 @@ class Recorded:
 
 
 def replaying_machine(request: Request) -> Machine:
-    """The machine for a replay, with any credentials that today's matrix holds and a record never does."""
-    urls: list[str] = []
+    """The machine for a replay. Today's matrix gives what no record holds: index credentials, and the keys to hide."""
     with suppress(ConfigError):
         given = request.path(request.matrix, "WHEELGRID_MATRIX")
-        urls = read_matrix(find_matrix_file(find_checkout(request.source), given)).urls()
-    return request.machine("local", urls)
+        matrix = read_matrix(find_matrix_file(find_checkout(request.source), given))
+        return request.machine("local", matrix.urls(), matrix.publish)
+    return request.machine("local")
 
 
 def read_recorded(place: str, network: Network) -> Recorded:

@@ -136,7 +136,7 @@ def perform(workspace: Path, spec: RunSpec, task: Task, jobs: int) -> Iterator[l
     environ = {**os.environ, "CUDA_VISIBLE_DEVICES": ",".join(map(str, ray.get_gpu_ids()))}
     machine, folder = spec.machine(environ, events.put), RunFolder(workspace / RUN)
     plan = folder.read_plan()
-    machine = replace(machine, runner=without_upload_keys(machine.runner, plan.publications, environ))
+    machine = replace(machine, runner=without_upload_keys(machine.runner, plan.publish_entries, environ))
     with (workspace / _BUSY).open() as busy, ThreadPoolExecutor(1) as pool:
         fcntl.flock(busy, fcntl.LOCK_SH)
         run = _NodeRun(

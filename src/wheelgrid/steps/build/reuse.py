@@ -102,17 +102,17 @@ def find_wheel(run: Run, cell: Cell, key: str) -> BuiltWheel | None:
     fetched = shared_reader(machine, shared).fetch_wheel(key, folder) if shared else None
     _log.debug("%s: wheel %s is in %s cache", cell.id, key, "the shared" if fetched else "no")
     if fetched:
-        keep_wheel(run, fetched, folder / fetched.name)
+        keep_wheel(machine, fetched, folder / fetched.name)
     return fetched
 
 
-def keep_wheel(run: Run, wheel: BuiltWheel, file: Path) -> None:
+def keep_wheel(machine: Machine, wheel: BuiltWheel, file: Path) -> None:
     """Stores a wheel in the local cache."""
-    store = run.machine.cache
+    store = machine.cache
     with store.lock(f"wheels-{wheel.key}"):
         entry = store.begin("wheels", wheel.key or "")
         copy_atomically(file, entry / wheel.name)
-        write_atomically(entry / _ENTRY, _Entry(wheel=wheel, variables_sha256=_unredacted(run.machine)).to_json())
+        write_atomically(entry / _ENTRY, _Entry(wheel=wheel, variables_sha256=_unredacted(machine)).to_json())
         seal(entry)
 
 

@@ -83,7 +83,7 @@ def _build_or_reuse(run: Run, cell: Cell, framework: Pin | None, jobs: int, log:
                 log.say(why := f"Rebuilding; changed: {', '.join(changed)}.")
                 run.machine.emit(Notice(why, cell.id))
             wheel = _compile(workdir(), environment, jobs, key).changed(inputs=inputs, rebuilt_because=changed)
-            reuse.keep_wheel(run, wheel, folder / wheel.name)
+            reuse.keep_wheel(run.machine, wheel, folder / wheel.name)
         run.machine.cache.remember(run.fact_about(cell, "inputs"), inputs)
         return wheel
 

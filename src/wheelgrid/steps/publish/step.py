@@ -84,7 +84,7 @@ def publish(
         publisher.check_credentials(environ)
     uploads = [publisher.prepare(permit) for publisher in publishers]
     done = [item for upload in uploads for item in upload().items()]
-    keys = upload_keys(plan.publications)
+    keys = upload_keys(plan.publish_entries)
     run_after(publications, plan.branch, checkout, environ, keys, backoff.stop, emit)
     written = dict.fromkeys(url for url, is_new in done if is_new)
     unchanged = dict.fromkeys(url for url, _ in done if url not in written)

@@ -1,10 +1,10 @@
 """Finding a service's credentials, and keeping them from builds, tests and commands."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from wheelgrid.base.errors import ConfigError
-from wheelgrid.model.config.publish import Publication
+from wheelgrid.model.config.publish import Publish
 from wheelgrid.model.config.runner import Runner
 from wheelgrid.storage.buckets.credentials import read_secret
 
@@ -55,17 +55,16 @@ def find_password(kind: str, credentials: str | None, environ: Mapping[str, str]
     )
 
 
-def upload_keys(publications: Iterable[Publication]) -> set[str]:
+def upload_keys(entries: Sequence[Publish]) -> set[str]:
     """Returns the variables that these entries upload with. In another matrix they may serve a build."""
-    entries = [publication.entry for publication in publications]
     names = {name for entry in entries for pair in _pairs(entry.kind, entry.credentials) for name in pair if name}
     identity = {ID_REQUEST_URL, ID_REQUEST_TOKEN, ID_TOKEN} if any(e.kind == "pypi" for e in entries) else set()
     return names | identity
 
 
-def without_upload_keys(runner: Runner, publications: Iterable[Publication], environ: Mapping[str, str]) -> Runner:
+def without_upload_keys(runner: Runner, entries: Sequence[Publish], environ: Mapping[str, str]) -> Runner:
     """Returns the runner file, changed so that it hands none of `upload_keys` to a build or a test."""
-    if not (keys := upload_keys(publications)):
+    if not (keys := upload_keys(entries)):
         return runner
     passed = tuple(name for name in runner.variables(environ) if name not in keys)
     return runner.changed(pass_env=passed, env={name: text for name, text in runner.env.items() if name not in keys})
