@@ -60,10 +60,12 @@ TUNED = {
     "CIBW_ENVIRONMENT": "UV_OFFLINE=1 UV_CONFIG_FILE=/state/uv.toml UV_CACHE_DIR=/state/uv UV_LINK_MODE=symlink "
     "PYTHONPATH=/state/site PATH=$PATH:/state/site/bin CXX=/usr/lib/ccache/g++ PYTORCH_NVCC='ccache nvcc' "
     "CXXFLAGS='-O2 -DNDEBUG -fPIC' CCACHE_DIR=/state/ccache CCACHE_SLOPPINESS=include_file_ctime,include_file_mtime "
-    "CCACHE_STATSLOG=/state/ccache.log CCACHE_PREFIX=/state/steps SCCACHE_DIR=/state/sccache SCCACHE_IDLE_TIMEOUT=0",
+    "CCACHE_STATSLOG=/state/ccache.log CCACHE_PREFIX=/state/steps SCCACHE_DIR=/state/sccache SCCACHE_IDLE_TIMEOUT=0 "
+    # Without this, sccache compiles a file's architectures one after another.
+    f"NVCC_APPEND_FLAGS=--threads={CORES}",
     "CIBW_TEST_ENVIRONMENT": "PYTHONPATH=",
 }
-# ccache answers at once for a file that it has seen. For any other, sccache caches nvcc's steps and runs them at once.
+# ccache answers at once for a file that it has seen. For any other, sccache caches nvcc's steps.
 STEPS = '#!/bin/sh\ncase "$1" in *nvcc) exec sccache "$@";; *) exec "$@";; esac\n'
 
 
