@@ -290,9 +290,10 @@ def test_the_hosts_gpu_and_driver_shape_the_cell(empty):
     assert "--no-test" not in done.next_command
 
 
-def test_requires_python_and_linked_libraries_are_honoured(empty):
-    init(empty.write(KERNEL | {"setup.py": "setup(python_requires='>=3.13', libraries=['cublas'])"}))
-    assert (settings(empty).python, settings(empty).build.cuda_libraries) == ("3.13", True)
+@pytest.mark.parametrize("python", ["3.13", "3.14"])
+def test_requires_python_and_linked_libraries_are_honoured(empty, python):
+    init(empty.write(KERNEL | {"setup.py": f"setup(python_requires='>={python}', libraries=['cublas'])"}))
+    assert (settings(empty).python, settings(empty).build.cuda_libraries) == (python, True)
 
 
 def test_several_packages_need_a_choice(empty):

@@ -10,13 +10,13 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from wheelgrid.base.errors import ConfigError
 from wheelgrid.base.words import listing
+from wheelgrid.environment.images.recipe import default_cudas, default_pythons
 from wheelgrid.machine.gpus import Gpu
 from wheelgrid.model.frameworks import Paddle
 from wheelgrid.setup.drivers import is_too_old
 from wheelgrid.setup.suites import GuessedSuite
 from wheelgrid.setup.survey import Survey
 
-_PYTHONS = ("3.10", "3.11", "3.12", "3.13")
 _PADDLE_INDEX = "https://www.paddlepaddle.org.cn/packages/{channel}/{{cuda}}/"
 _TORCH_NIGHTLIES = "https://download.pytorch.org/whl/nightly/{cuda}/"
 _OLD_ARCH = re.compile(r"[3-6]\.|7\.[0-2]")
@@ -148,17 +148,18 @@ def _accepts_torch(version: str, minors: range) -> bool:
     return any(SpecifierSet(version).filter(f"2.{minor}.{patch}" for minor in minors for patch in range(4)))
 
 
-def _pythons(requires_python: str) -> list[str]:
+def _pythons(requires_python: str, arch: str) -> list[str]:
     try:
         accepted = SpecifierSet(requires_python)
     except InvalidSpecifier:
         raise ConfigError(
             f"The package's requires-python, '{requires_python}', is no specifier.", "Correct it."
         ) from None
-    pythons = [python for python in _PYTHONS if any(accepted.filter((f"{python}.0", f"{python}.99")))]
+    offered = [python for python in default_pythons(arch) if not python.endswith("t")]
+    pythons = [python for python in offered if any(accepted.filter((f"{python}.0", f"{python}.99")))]
     if not pythons:
         raise ConfigError(
-            f"The package asks for Python {requires_python}, and the default images have {', '.join(_PYTHONS)}.",
+            f"The package asks for Python {requires_python}, and the default images have {', '.join(offered)}.",
             "Write wheelgrid.toml by hand, with an image of your own as build.image.",
         )
     return pythons
@@ -171,12 +172,13 @@ def _package_table(survey: Survey) -> list[str]:
 
 
 def _axes_table(survey: Survey, cuda: str, arch: str) -> list[str]:
-    pythons = _pythons(survey.requires_python)
+    pythons = _pythons(survey.requires_python, arch)
     python = next(p for p in (f"3.{sys.version_info.minor}", "3.12", *pythons) if p in pythons)
     return [
         "# One cell to start with. Each further value multiplies the cells.",
         "[matrix]",
-        _key("cuda", [cuda]) + ("" if cuda == "cpu" else "  # the default images have cu129, cu130 and cu132"),
+        _key("cuda", [cuda])
+        + ("" if cuda == "cpu" else f"  # the default images have {', '.join(default_cudas(arch))}"),
         _key("python", [python]) + f"  # the package accepts {', '.join(pythons)}",
         _key("arch", [arch]),
     ]

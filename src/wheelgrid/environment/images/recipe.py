@@ -57,6 +57,16 @@ def _pinned(arch: str, glob: str) -> list[str]:
     return sorted(path.stem for path in (images_folder() / "pins" / arch).glob(f"{glob}.txt"))
 
 
+def default_cudas(arch: str) -> list[str]:
+    """The CUDA versions that have a default image."""
+    return _pinned(arch, "cu???")
+
+
+def default_pythons(arch: str) -> list[str]:
+    """The Pythons that the default images can have."""
+    return [f"3.{name.removeprefix('cp3')}" for name in _pinned(arch, "cp3*")]
+
+
 def more_toolchains(settings: CellSettings) -> tuple[str, ...]:
     """The pinned toolchains that a cell's default image has, besides those that all have."""
     build, python = settings.build, python_abi(settings.python)
@@ -70,10 +80,9 @@ def default_image_lacks(settings: CellSettings) -> str | None:
     """What a cell needs and no default image has, with what there is instead; None if nothing."""
     arch = settings.arch
     if settings.cuda != "cpu" and not read_pins(arch, settings.cuda):
-        return f"{settings.cuda} on {arch}, only {', '.join(_pinned(arch, 'cu???'))}"
+        return f"{settings.cuda} on {arch}, only {', '.join(default_cudas(arch))}"
     if not settings.build.python and not read_pins(arch, python_abi(settings.python)):
-        pythons = ", ".join(f"3.{name.removeprefix('cp3')}" for name in _pinned(arch, "cp3*"))
-        return f"Python {settings.python} on {arch}, only {pythons}"
+        return f"Python {settings.python} on {arch}, only {', '.join(default_pythons(arch))}"
     return None
 
 
@@ -89,7 +98,7 @@ def default_recipe(
     if cuda != "cpu":
         if not read_pins(arch, cuda):
             raise ConfigError(
-                f"There is no default image for {cuda} on {arch}, only for {', '.join(_pinned(arch, 'cu???'))}.",
+                f"There is no default image for {cuda} on {arch}, only for {', '.join(default_cudas(arch))}.",
                 "Name an image of your own as build.image.",
             )
         toolchains["cuda"] = read_pins(arch, cuda) + (read_pins(arch, f"{cuda}-libraries") if cuda_libraries else ())
