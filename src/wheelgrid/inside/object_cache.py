@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 from . import python_bindings
 from .compile_command import is_plain, output_of, without_unused, write_dependency_file
-from .compile_steps import steps_of
+from .compile_steps import Steps, steps_of
 from .compiler_files import Compile, WrapperSettings
+from .manifest import Manifest
 from .preprocessed import Preprocessed, describe_tools, preprocess
 from .python_bindings import Parts
 from .slots import Slots
@@ -56,24 +57,39 @@ class Compilation:
         return exit_code
 
     def _by_steps(self) -> _Made | None:
-        with self._preprocessed(self._arguments) as written:
+        if not (steps := steps_of(self._real, self._arguments, self._source, self._output)):
+            return None
+        manifest = (
+            Manifest(steps, self._source, self._tools, self._store, self._settings) if self._store.enabled else None
+        )
+        if (known := manifest and manifest.find()) and (made := self._restore(known.object_keys)):
+            write_dependency_file(self._arguments, self._output, known.files)
+            self.entry = self.entry._replace(without_bindings=known.without_bindings)
+            return made
+        with self._preprocessed(steps) as written:
             if not written:
                 return None
             write_dependency_file(self._arguments, self._output, list(written.files))
-            parts = [text.parts for text in written.texts if text.parts]
-            # A precompiled header, which CMake uses with this flag, holds the real bindings.
-            if len(parts) < len(written.texts) or "-Winvalid-pch" in self._arguments:
-                return self._object_of(written)
-            if made := self._without_bindings(written, parts):
-                self.entry = self.entry._replace(without_bindings=True)
-                return made
+            observed = manifest and manifest.observe(written.files)
+            made = self._from_text(written)
+        if manifest and observed and made and not made.exit_code:
+            manifest.record(observed, made.keys, without_bindings=self.entry.without_bindings)
+        return made
+
+    def _from_text(self, written: Preprocessed) -> _Made | None:
+        parts = [text.parts for text in written.texts if text.parts]
+        # A precompiled header, which CMake uses with this flag, holds the real bindings.
+        if len(parts) < len(written.texts) or "-Winvalid-pch" in self._arguments:
+            return self._object_of(written)
+        if made := self._without_bindings(written, parts):
+            self.entry = self.entry._replace(without_bindings=True)
+            return made
         # The trial has written over the preprocessed files.
-        with self._preprocessed(self._arguments) as written:
-            return self._object_of(written) if written else None
+        with self._preprocessed(written.steps) as again:
+            return self._object_of(again) if again else None
 
     @contextmanager
-    def _preprocessed(self, arguments: Sequence[str]) -> Iterator[Preprocessed | None]:
-        steps = steps_of(self._real, arguments, self._source, self._output)
+    def _preprocessed(self, steps: Steps | None) -> Iterator[Preprocessed | None]:
         try:
             yield preprocess(steps, self._source, self._slots, self._settings) if steps else None
         finally:
@@ -100,7 +116,7 @@ class Compilation:
                 return None
             if made := earlier and self._restore(earlier["object keys"].decode().split()):
                 return made
-            with self._preprocessed(arguments) as lean:
+            with self._preprocessed(steps_of(self._real, arguments, self._source, self._output)) as lean:
                 if not lean:
                     return None
                 same = all(python_bindings.same_without(a, b.parts, root) for a, b in zip(parts, lean.texts))

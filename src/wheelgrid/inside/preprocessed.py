@@ -54,7 +54,7 @@ def preprocess(steps: Steps, source: str, slots: Slots, settings: WrapperSetting
         texts = [text for text in threads.map(run, steps.preprocessors) if text]
     if len(texts) < len(steps.preprocessors):
         return None
-    return Preprocessed(steps, texts, _digests([source, *(name for text in texts for name in text.files)]))
+    return Preprocessed(steps, texts, digests_of([source, *(name for text in texts for name in text.files)]))
 
 
 def describe_tools(real: str, arguments: Sequence[str], own: Sequence[str], settings: WrapperSettings) -> str:
@@ -67,7 +67,7 @@ def describe_tools(real: str, arguments: Sequence[str], own: Sequence[str], sett
     # Such as -specs=FILE. nvcc looks for gcc on the PATH, and gcc for its assembler.
     words = [*arguments, *option_files(arguments).replace('"', "").split()]
     named = [*(re.split("[=@]", word)[-1] for word in words), *filter(None, map(shutil.which, ("gcc", "as")))]
-    files = list(_digests([_unwrapped(name, settings.root) for name in named if name not in own]).values())
+    files = list(digests_of([_unwrapped(name, settings.root) for name in named if name not in own]).values())
     return digest([settings.identity, size, digest(program), variables, files, os.path.relpath(".", settings.root)])
 
 
@@ -78,5 +78,6 @@ def _unwrapped(name: str, root: str) -> str:
     return shlex.split(real[1])[0] if real else name
 
 
-def _digests(names: Sequence[str]) -> dict[str, str]:
+def digests_of(names: Sequence[str]) -> dict[str, str]:
+    """The digest of each of these that is a file."""
     return {name: digest(Path(name).read_bytes()) for name in filter(os.path.isfile, dict.fromkeys(names))}

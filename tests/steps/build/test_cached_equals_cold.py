@@ -26,6 +26,8 @@ def including(name):
 
 EMBEDS = r"""__asm__(".incbin \"blob\"");"""
 PLAIN = {"src/a.c": VALUE}
+TWO = "#define V 2\n"
+ONCE = "#pragma once\n"
 # The files, the command, and a change: to files, or in capitals to variables.
 CHANGES = {
     "has_include beside the source": (asking('__has_include("fast.h")'), "gcc", {"src/fast.h": ""}),
@@ -38,8 +40,40 @@ CHANGES = {
     "has_include through CPATH": ({**asking("__has_include(<fast.h>)"), "more/fast.h": ""}, "gcc", {"CPATH": "more"}),
     "a header hides another": ({**including("<v.h>"), "b/v.h": ""}, "gcc -Ia -Ib", {"a/v.h": "#define V 2\n"}),
     "a symlink moves": ({**including("<v.h>"), "v.h": "-> one.h"}, "gcc -I.", {"v.h": "-> two.h"}),
+    "has_include of a pasted name": (asking("__has_include(S(fast.h))", "#define S(x) #x"), "gcc", {"src/fast.h": ""}),
+    "has_include above the source": (asking('__has_include("../fast.h")'), "gcc", {"fast.h": ""}),
+    "has_include above, in a flag": (asking("__has_include(H)"), 'gcc -DH="../fast.h"', {"fast.h": ""}),
+    "has_include of a whole path": (asking('__has_include("/proc/self/cwd/fast.h")'), "gcc", {"fast.h": ""}),
+    "has_include through a symlink": (
+        {**asking('__has_include("to/fast.h")'), "src/to": "-> ../far", "far/loop": "-> ../src"},
+        "gcc",
+        {"far/fast.h": ""},
+    ),
+    "a symlink gets its target": ({**asking('__has_include("v.h")'), "src/v.h": "-> ../v.h"}, "gcc", {"v.h": ""}),
+    "a header hides another beside a far one": (
+        {**including('"../far/far.h"'), "far/far.h": '#include "v.h"', "b/v.h": ""},
+        "gcc -Ib",
+        {"far/v.h": TWO},
+    ),
+    "a header hides a forced one": ({**PLAIN, "b/v.h": ""}, "gcc -Ib -includev.h", {"v.h": TWO}),
+    "a header named like an object hides another": (
+        {**including("<v.o.h>"), "a/keep": "", "b/v.o.h": ""},
+        "gcc -Ia -Ib",
+        {"a/v.o.h": TWO},
+    ),
+    "a system header's symlink moves": (
+        {**including("<long-name.h>"), "long-name.h": "-> one.h"},
+        "gcc -isystem /proc/self/cwd",
+        {"long-name.h": "-> two.h"},
+    ),
+    "a copy that #pragma once dropped": (
+        {**including('"a.h"\n#include "b.h"'), "src/a.h": ONCE, "src/b.h": ONCE},
+        "gcc",
+        {"src/b.h": ONCE + TWO},
+    ),
     "a forced header": ({**PLAIN, "v.h": ""}, "gcc -include v.h", {"v.h": "#define V 2\n"}),
     "an option file in another": ({**PLAIN, "a": "@b", "b": "-DV=1"}, "gcc @a", {"b": "-DV=2"}),
+    "a third option file": ({**PLAIN, "a": "@b", "b": "@c", "c": "-DV=1"}, "gcc @a", {"c": "-DV=2"}),
     "a specs file": ({**PLAIN, "s": "*cpp:\n+ -DV=1\n"}, "gcc -specs=s", {"s": "*cpp:\n+ -DV=2\n"}),
     "a script's variable": ({**PLAIN, "cc": '#!/bin/sh\nexec gcc $MORE "$@"'}, "./cc", {"MORE": "-DV=2"}),
     "a file that only the assembler reads": ({"src/a.c": EMBEDS, "blob": "1"}, "gcc", {"blob": "2"}),
@@ -53,6 +87,9 @@ CHANGES = {
 def test_no_object_is_stale(wrapper, files, compiler, change):
     wrapper, env = wrapper.write(files), {"SOURCE_DATE_EPOCH": "1"}
     env["PATH"] = f"{wrapper.source}/bin:{os.environ['PATH']}"
+    # To gcc, copies are one file only if their times agree.
+    for name in files:
+        os.utime(wrapper.source / name, (1, 1), follow_symlinks=False)
 
     def compiled(run=wrapper):
         run(f"{compiler} -c src/a.c -o a.o", env)
@@ -64,6 +101,41 @@ def test_no_object_is_stale(wrapper, files, compiler, change):
     env |= {name: value for name, value in change.items() if name.isupper()}
     wrapper.write({name: text for name, text in change.items() if not name.isupper()})
     assert compiled() == compiled(wrapper.cold) != before
+
+
+def test_a_known_kernel_is_not_even_preprocessed(wrapper, cuda_home):
+    wrapper = wrapper.write(
+        {"k.cu": '#include "k.h"\n__global__ void k() {}', "k.h": "", "other.h": "", "out/keep": ""}
+    )
+    command = f"{cuda_home('cu130')}/bin/nvcc --objdir-as-tempdir -c k.cu -o out/k.o -MD -MF out/k.d"
+
+    def compiled():
+        entry = wrapper(command)
+        made = [(wrapper.source / name).read_bytes() for name in ("out/k.o", "out/k.d")]
+        wrapper.write({"out/k.o": None, "out/k.d": None})
+        return entry.cached, bool(entry.peak_memory), made
+
+    _, _, made = compiled()
+    wrapper.write({"other.h": "// edited", "out/other.o": "", "out/other.o.cpp1.ii": "", "out/.ninja_log": ""})
+    assert compiled() == (True, False, made)
+    wrapper.write({"new.h": ""})
+    assert compiled() == (True, True, made)
+    assert compiled() == (True, False, made)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "afterwards"),
+    [("gcc \"$@\"; echo '#define V 2' >v.h", {}), ('touch src/fast.h; gcc "$@"', {"src/fast.h": None})],
+    ids=["edited", "appears"],
+)
+def test_a_header_that_changes_while_the_preprocessor_runs_leaves_nothing_stale(wrapper, script, afterwards):
+    once = f'case "$*" in *-v) ;; *-E*) rm ../once 2>/dev/null && {{ {script}; exit; }};; esac'
+    files = asking('__has_include("fast.h")', '#include "../v.h"')
+    wrapper.write({**files, "v.h": "", "cc": f'#!/bin/sh\n{once}\nexec gcc "$@"', "../once": ""})
+    command = "./cc -c src/a.c -o a.o"
+    wrapper(command)
+    assert not wrapper.write(afterwards)(command).cached
 
 
 @pytest.mark.parametrize(("flags", "moved"), [("", "b.o"), ("-g", "other/a.o")])

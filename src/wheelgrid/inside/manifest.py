@@ -1,0 +1,152 @@
+"""Knowing a file's object without preprocessing it, which takes seconds for each architecture of a kernel.
+
+A preprocessor's text follows from its command, the files that it reads, and the files that it looks for. A manifest
+holds the digests of those that it read. Those that it looked for are covered by the name of every file in each folder
+that it searches, so a header that appears or hides another is seen.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from .compile_command import without
+from .compile_steps import Steps
+from .compiler_files import WrapperSettings
+from .preprocessed import digests_of
+from .step_store import Store, digest
+
+# They come and go while a build runs. nvcc names its temporary files after the object.
+_NO_HEADER = re.compile(r"\.(o|so)(\.|$)|\.(a|d|pyc)$|^\.(git|ninja_\w+)$")
+_SEARCH_LIST = re.compile(
+    r'^#include "\.\.\." search starts here:$(.*)^End of search list\.$', re.MULTILINE | re.DOTALL
+)
+# A name that leads out of the folder in which it is looked up.
+_LEADS_OUT = re.compile(rb'[<"]((?:/|[^<>"\s\0]*\.\./)[^<>"\s\\\0]*)\\?[>"]')
+_FORCED = re.compile(r"""-(?:include|imacros)[ ='"]*([^\s'"]+)""")
+# These depend on a clock, or on a file that leaves no line marker.
+_OTHER_INPUTS = (re.compile(rb"__(?:DATE__|TIME__|TIMESTAMP__|has_embed)"), re.compile(rb"#[ \t]*embed\b"))
+_MOST_FILES = 100_000
+
+
+class Observed(NamedTuple):
+    """What one preprocessing depended on, besides the manifest's key."""
+
+    files: Mapping[str, str]
+    # Copies of those files. `#pragma once` reads and drops them without a trace.
+    twins: Mapping[str, str]
+    leading_out: Sequence[str]
+    surroundings: str
+
+
+class Known(NamedTuple):
+    files: Sequence[str]
+    object_keys: Sequence[str]
+    without_bindings: bool
+
+
+class Manifest:
+    """The cache's entry for one command on one source, among the files that there are now."""
+
+    def __init__(self, steps: Steps, source: str, tools: str, store: Store, settings: WrapperSettings) -> None:
+        self._store, self._root, self._started = store, settings.root, time.time_ns()
+        report = _search_report(steps, source)
+        listed = _SEARCH_LIST.search(report)
+        self._folders = [os.path.dirname(source), *re.findall("\n (.*)", listed[1] if listed else "")]
+        self._command = "\n".join([report, *(step.command for step in (*steps.preprocessors, *steps.compilers))])
+        self._listing = _Listing(self._folders, self._root)
+        self._usable = bool(listed) and self._listing.is_whole
+        self._key = digest([self._command, tools, settings.skip_bindings, digests_of([source]), self._listing.digest])
+
+    def find(self) -> Known | None:
+        """What the last preprocessing led to, if nothing that it depended on has changed."""
+        if not (entry := self._usable and self._store.get(self._key, shared=False)):
+            return None
+        then = Observed(*json.loads(entry["observed"]))
+        watched = {**then.files, **then.twins}
+        if digests_of(list(watched)) != watched or self._around(then.files, then.leading_out)[1] != then.surroundings:
+            return None
+        self._store.use(self._key)
+        return Known(list(then.files), *json.loads(entry["object"]))
+
+    def observe(self, files: Mapping[str, str]) -> Observed | None:
+        """Given the digests of what the preprocessors have just read. None if a manifest would not be enough."""
+        if not self._usable or _Listing(self._folders, self._root).digest != self._listing.digest:
+            return None
+        texts = [Path(name).read_bytes() for name in files]
+        text = b"\n".join([os.fsencode(self._command), *texts])
+        if any(pattern.search(text) for pattern in _OTHER_INPUTS) or any(
+            os.stat(name).st_ctime_ns >= self._started or _NO_HEADER.search(os.path.basename(name)) for name in files
+        ):
+            return None
+        names = sorted({*map(os.fsdecode, _LEADS_OUT.findall(text))})
+        near, surroundings = self._around(files, names)
+        sizes, contents, read = {*map(len, texts)}, {*files.values()}, {*map(os.path.realpath, files)}
+        alike = [name for name in (*self._listing.files, *near) if name not in read and _size(name) in sizes]
+        twins = {os.path.relpath(name): content for name, content in digests_of(alike).items() if content in contents}
+        return Observed(files, twins, names, surroundings) if surroundings else None
+
+    def record(self, observed: Observed, object_keys: Sequence[str], *, without_bindings: bool) -> None:
+        parts = {"observed": observed, "object": [object_keys, without_bindings]}
+        self._store.put(self._key, {name: json.dumps(part).encode() for name, part in parts.items()})
+
+    def _around(self, files: Iterable[str], leading_out: Sequence[str]) -> tuple[list[str], str]:
+        """The files that could be found from outside the searched folders, and a digest of their names."""
+        folders = list(dict.fromkeys(map(os.path.dirname, files)))
+        beside = _Listing(folders, self._root, skip=self._listing.folders)
+        tried = {os.path.join(folder, name) for folder in (*self._folders, *folders) for name in leading_out}
+        found = sorted(filter(os.path.isfile, tried.union(_FORCED.findall(self._command))))
+        leads = [(name, os.path.realpath(name).replace(self._root, "")) for name in found]
+        return [*beside.files, *found], digest([beside.digest, leads]) if beside.is_whole else ""
+
+
+class _Listing:
+    """Every file under some folders, through symlinks too."""
+
+    def __init__(self, folders: Sequence[str], root: str, skip: Iterable[str] = ()) -> None:
+        self.files: list[str] = []
+        self.folders, waiting = set(skip), [os.path.realpath(folder) for folder in folders]
+        links = [f"{folder} -> {real}" for folder, real in zip(folders, waiting)]
+        while waiting and len(self.files) < _MOST_FILES:
+            if (folder := waiting.pop()) in self.folders:
+                continue
+            self.folders.add(folder)
+            with suppress(OSError), os.scandir(folder) as entries:
+                for entry in (entry for entry in entries if not _NO_HEADER.search(entry.name)):
+                    if entry.is_symlink():
+                        real = os.path.realpath(entry)
+                        links.append(f"{entry.path} -> {real} {os.path.exists(real)}")
+                        (waiting if os.path.isdir(real) else self.files).append(real)
+                    else:
+                        (waiting if entry.is_dir() else self.files).append(entry.path)
+        self.is_whole = len(self.files) < _MOST_FILES
+        self.digest = digest(sorted(name.replace(root, "") for name in (*links, *self.files)))
+
+
+def _search_report(steps: Steps, source: str) -> str:
+    """What the preprocessor says of an empty file: its folders and its final flags, wherever those came from."""
+    step = steps.preprocessors[0]
+    empty = Path(f"{step.writes[0]}.empty{Path(source).suffix}")
+    words = [str(empty) if word == source else word for word in without(shlex.split(step.command), ("-o", "-include"))]
+    with suppress(OSError):
+        empty.touch()
+        try:
+            ended = subprocess.run([*words, "-v"], env={**steps.env, "LC_ALL": "C"}, capture_output=True)
+            return "" if ended.returncode else os.fsdecode(ended.stderr)
+        finally:
+            empty.unlink()
+    return ""
+
+
+def _size(name: str) -> int | None:
+    with suppress(OSError):
+        return os.stat(name).st_size
+    return None
