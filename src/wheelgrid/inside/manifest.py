@@ -29,6 +29,7 @@ _NO_HEADER = re.compile(r"\.(o|so)(\.|$)|\.(a|d|pyc)$|^\.(git|ninja_\w+)$")
 _SEARCH_LIST = re.compile(
     r'^#include "\.\.\." search starts here:$(.*)^End of search list\.$', re.MULTILINE | re.DOTALL
 )
+_DIRECTIVE = re.compile(rb"#(?:.*\\\r?\n)*.*")
 # A name that leads out of the folder in which it is looked up.
 _LEADS_OUT = re.compile(rb'[<"]((?:/|[^<>"\s\0]*\.\./)[^<>"\s\\\0]*)\\?[>"]')
 _FORCED = re.compile(r"""-(?:include|imacros)[ ='"]*([^\s'"]+)""")
@@ -82,12 +83,14 @@ class Manifest:
         if not self._usable or _Listing(self._folders, self._root).digest != self._listing.digest:
             return None
         texts = [Path(name).read_bytes() for name in files]
-        text = b"\n".join([os.fsencode(self._command), *texts])
+        command = os.fsencode(self._command)
+        text = b"\n".join([command, *texts])
         if any(pattern.search(text) for pattern in _OTHER_INPUTS) or any(
             os.stat(name).st_ctime_ns >= self._started or _NO_HEADER.search(os.path.basename(name)) for name in files
         ):
             return None
-        names = sorted({*map(os.fsdecode, _LEADS_OUT.findall(text))})
+        quoted = map(os.fsdecode, _LEADS_OUT.findall(b"\n".join([command, *_DIRECTIVE.findall(text)])))
+        names = sorted({name for name in quoted if not _NO_HEADER.search(os.path.basename(name))})
         near, surroundings = self._around(files, names)
         sizes, contents, read = {*map(len, texts)}, {*files.values()}, {*map(os.path.realpath, files)}
         alike = [name for name in (*self._listing.files, *near) if name not in read and _size(name) in sizes]

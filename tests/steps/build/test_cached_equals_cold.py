@@ -42,6 +42,7 @@ CHANGES = {
     "a symlink moves": ({**including("<v.h>"), "v.h": "-> one.h"}, "gcc -I.", {"v.h": "-> two.h"}),
     "has_include of a pasted name": (asking("__has_include(S(fast.h))", "#define S(x) #x"), "gcc", {"src/fast.h": ""}),
     "has_include above the source": (asking('__has_include("../fast.h")'), "gcc", {"fast.h": ""}),
+    "has_include above, on a later line": (asking('__has_include( \\\n"../fast.h")'), "gcc", {"fast.h": ""}),
     "has_include above, in a flag": (asking("__has_include(H)"), 'gcc -DH="../fast.h"', {"fast.h": ""}),
     "has_include of a whole path": (asking('__has_include("/proc/self/cwd/fast.h")'), "gcc", {"fast.h": ""}),
     "has_include through a symlink": (
@@ -105,12 +106,12 @@ def test_no_object_is_stale(wrapper, files, compiler, change):
 
 def test_a_known_kernel_is_not_even_preprocessed(wrapper, cuda_home):
     wrapper = wrapper.write(
-        {"k.cu": '#include "k.h"\n__global__ void k() {}', "k.h": "", "other.h": "", "out/keep": ""}
+        {"k.cu": '#include "k.h"\n__global__ void k() {}', "k.h": "// k", "other.h": "", "out/keep": ""}
     )
-    command = f"{cuda_home('cu130')}/bin/nvcc --objdir-as-tempdir -c k.cu -o out/k.o -MD -MF out/k.d"
+    command = f"{cuda_home('cu130')}/bin/nvcc --objdir-as-tempdir -c k.cu -o {wrapper.source}/out/k.o -MD -MF out/k.d"
 
     def compiled():
-        entry = wrapper(command)
+        entry = wrapper(command, fixed_root=True)
         made = [(wrapper.source / name).read_bytes() for name in ("out/k.o", "out/k.d")]
         wrapper.write({"out/k.o": None, "out/k.d": None})
         return entry.cached, bool(entry.peak_memory), made
