@@ -15,6 +15,8 @@ from wheelgrid.machine.cache.store import SEAL, sealed_sizes
 
 # Anything larger is mounted read-only; the rest is copied, so that a command may still upgrade it.
 _HEAVY_BYTES = 16_000_000
+_HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".ipp")
+_HEADER_TIME = 1_000_000_000
 _ANY_PYTHON = "/usr/bin/python-of-the-environment"
 
 # Some published wheels carry bytecode. Leaving it out is right, and nothing that a user could act on.
@@ -43,6 +45,9 @@ def unpack(wheel: Path, folder: Path) -> None:
             install(source, destination, {"INSTALLER": b"wheelgrid\n"})
     except (InstallerError, ValueError, KeyError, AssertionError, zipfile.BadZipFile, zlib.error) as error:
         raise CellError(f"{wheel.name} cannot be installed: {error}") from error
+    # To gcc's `#pragma once`, equal headers are one file only if their times agree to the second. PyTorch has such.
+    for header in (path for path in folder.rglob("*") if path.suffix in _HEADER_SUFFIXES):
+        os.utime(header, (_HEADER_TIME, _HEADER_TIME))
     for script in prefix.glob("bin/*"):
         if script.is_file():
             script.chmod(0o755)

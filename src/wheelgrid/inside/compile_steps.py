@@ -34,6 +34,7 @@ class Steps(NamedTuple):
     temporaries: Sequence[str]
     # Whether the compilers read only what the preprocessors wrote, and not the sources.
     chained: bool
+    in_build_folder: bool
 
 
 def steps_of(real: str, arguments: Sequence[str], source: str, output: str) -> Steps | None:
@@ -41,16 +42,21 @@ def steps_of(real: str, arguments: Sequence[str], source: str, output: str) -> S
     arguments = without_dependency_flags(arguments)
     is_cuda = source.endswith(".cu") or re.search(r"(^| )(-x[ =]?|--x[ =])(cu|cuda)( |$)", " ".join(arguments))
     if Path(real).name == "nvcc" and is_cuda:
-        return _nvcc_steps(real, arguments, output)
+        return _nvcc_steps(real, arguments, source, output)
     if is_cuda:
         return None
     text = f"{output}.preprocessed"
     preprocessor = Step("", shlex.join([real, *to_preprocess(arguments, text)]), [], [text])
     compiler = Step("host", shlex.join([real, *arguments]), [], [output])
-    return Steps([preprocessor], [compiler], os.environ, [text], chained=False)
+    return Steps([preprocessor], [compiler], os.environ, [text], chained=False, in_build_folder=in_build_folder(source))
 
 
-def _nvcc_steps(real: str, arguments: Sequence[str], output: str) -> Steps | None:
+def in_build_folder(source: str) -> bool:
+    """Whether the compiler runs apart from its source. Then its folder counts only for a step that writes it down."""
+    return os.path.relpath(source).startswith("../")
+
+
+def _nvcc_steps(real: str, arguments: Sequence[str], source: str, output: str) -> Steps | None:
     # The pool decides what runs at once.
     listed = subprocess.run([real, *without(arguments, ("-t", "--threads")), "--dryrun"], capture_output=True)
     env, commands, temporaries = dict(os.environ), [], []
@@ -75,7 +81,7 @@ def _nvcc_steps(real: str, arguments: Sequence[str], output: str) -> Steps | Non
     preprocessors, compilers = [step for step in steps if not step.name], [step for step in steps if step.name]
     if not preprocessors or [step for step in steps if step.name == "host"] != steps[-1:]:
         return None
-    return Steps(preprocessors, compilers, env, temporaries, chained=True)
+    return Steps(preprocessors, compilers, env, temporaries, chained=True, in_build_folder=in_build_folder(source))
 
 
 def _step(command: str, files: set[str], written: set[str], output: str) -> Step | None:

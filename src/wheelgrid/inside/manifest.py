@@ -65,7 +65,10 @@ class Manifest:
         self._command = "\n".join([report, *(step.command for step in (*steps.preprocessors, *steps.compilers))])
         self._listing = _Listing(self._folders, self._root)
         self._usable = bool(listed) and self._listing.is_whole
-        self._key = digest([self._command, tools, settings.skip_bindings, digests_of([source]), self._listing.digest])
+        folder = os.path.relpath(".", self._root)
+        self._key = digest(
+            [self._command, folder, tools, settings.skip_bindings, digests_of([source]), self._listing.digest]
+        )
 
     def find(self) -> Known | None:
         """What the last preprocessing led to, if nothing that it depended on has changed."""

@@ -105,16 +105,18 @@ class Compilation:
         """None if the file needs them."""
         root, pythons = self._root, {name for part in parts for name in part.pythons}
         files = {name: content for name, content in written.files.items() if name not in pythons}
-        # Under this key lies the outcome of an earlier trial, which saves the next Python a second preprocessing.
-        (trial, *_), _ = self._keys(written, [python_bindings.independent_part(part, root) for part in parts], files)
+        # Under the first lies the outcome of an earlier trial, which saves the next Python a second preprocessing.
+        trials, _ = self._keys(written, {"trial": [python_bindings.independent_part(p, root) for p in parts]}, files)
         stand_ins = f"{root}/{python_bindings.STAND_INS}"
         arguments = [f"-I{stand_ins if self._settings.fixed_root else os.path.relpath(stand_ins)}"]
         arguments += without_unused(self._arguments, self._settings.python_includes, files)
-        with self._store.making(trial):
-            earlier = self._store.get(trial)
-            if earlier and not earlier["object keys"]:
+        with self._store.making(trials[0]):
+            entry = self._store.get(trials[0])
+            earlier = json.loads(entry["objects"]) if entry else {}
+            if entry and not earlier:
                 return None
-            if made := earlier and self._restore(earlier["object keys"].decode().split()):
+            # An object that holds its own path is only for a command with that path.
+            if made := self._restore([earlier[trial] for trial in trials if trial in earlier]):
                 return made
             with self._preprocessed(steps_of(self._real, arguments, self._source, self._output)) as lean:
                 if not lean:
@@ -125,7 +127,7 @@ class Compilation:
                 if not _SOURCE_ERROR.search(made.output) or _MACHINE_ERROR.search(made.output):
                     return made
                 made = None
-            self._store.put(trial, {"object keys": " ".join(made.keys if made else ()).encode()})
+            self._store.put(trials[0], {"objects": json.dumps(dict(zip(trials, made.keys if made else ()))).encode()})
         return made
 
     def _keys(self, source: Preprocessed, texts: object, files: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:

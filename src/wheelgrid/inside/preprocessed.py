@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .compile_command import option_files
-from .compile_steps import Step, Steps
+from .compile_steps import Step, Steps, in_build_folder
 from .compiler_files import WrapperSettings
 from .python_bindings import Parts, cut
 from .slots import Slots
@@ -68,7 +68,8 @@ def describe_tools(real: str, arguments: Sequence[str], own: Sequence[str], sett
     words = [*arguments, *option_files(arguments).replace('"', "").split()]
     named = [*(re.split("[=@]", word)[-1] for word in words), *filter(None, map(shutil.which, ("gcc", "as")))]
     files = list(digests_of([_unwrapped(name, settings.root) for name in named if name not in own]).values())
-    return digest([settings.identity, size, digest(program), variables, files, os.path.relpath(".", settings.root)])
+    folder = None if in_build_folder(own[0]) else os.path.relpath(".", settings.root)
+    return digest([settings.identity, size, digest(program), variables, files, folder])
 
 
 def _unwrapped(name: str, root: str) -> str:

@@ -15,8 +15,8 @@ from .slots import Slots
 from .step_store import Store, digest
 
 # How much of its files' paths a step wrote into them, and so must be part of its key. Each Python has another folder,
-# and another list of architectures gives other names.
-NO_NAMES, NAMES, PATHS = DETAILS = range(3)
+# in which ninja also works, and another list of architectures gives other names.
+NO_NAMES, NAMES, PATHS, WORKING_FOLDER = DETAILS = range(4)
 _NEVER_READ = (".cudafe1.gpu", ".cudafe1.c")
 _OWN_NAME = b' "<this file>"\n'
 
@@ -31,8 +31,9 @@ class Done(NamedTuple):
 
 def spelled(command: str, files: Sequence[str], detail: int, root: str) -> str:
     """The command as a key holds it, with only so much of these files' paths."""
-    names = {name: [f"<{number}>", Path(name).name, name][detail] for number, name in enumerate(files)}
+    names = {name: [f"<{number}>", Path(name).name, name, name][detail] for number, name in enumerate(files)}
     either = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    command += f"\n{Path.cwd()}" * (detail == WORKING_FOLDER)
     return re.sub(rf"""(?<=[\s"'=])({either})(?=[\s"']|$)""", lambda m: names[m[1]], command).replace(root, "")
 
 
@@ -81,9 +82,14 @@ def _run(step: Step, steps: Steps, slots: Slots) -> Done:
         output += f"error: '{step.name}' died due to signal {-exit_code}\n".encode()
     made = b"".join(_read(name) for name in filter(os.path.isfile, step.writes) if not name.endswith(_NEVER_READ))
     folder = str(Path(step.writes[0]).parent)
-    has_folder = re.search(re.escape(os.fsencode(folder)) + rb"(?![\w .-])", made)
-    # With no folder there is no telling, and compressed debug data would hide it.
-    if has_folder or folder == "." or re.search(r"-gz\b|--compress-debug", step.command):
+    has_folder, has_cwd = (re.search(re.escape(os.fsencode(f)) + rb"(?![\w .-])", made) for f in (folder, Path.cwd()))
+    # Compression would hide either. So would LTO, and PTX's debug data, which spells text as numbers.
+    compressed = re.search(r"-gz\b|--compress-debug", step.command)
+    encoded = re.search(r"[-_][fd]?lto\b", step.command) or re.search(rb"\.section\s+\.debug_info", made)
+    if steps.in_build_folder and (has_cwd or compressed or encoded):
+        return Done(exit_code, output, detail=WORKING_FOLDER, ran=True)
+    # With no folder there is no telling.
+    if has_folder or compressed or folder == ".":
         return Done(exit_code, output, detail=PATHS, ran=True)
     has_name = any(os.fsencode(Path(name).name) in made for name in (*step.reads, *step.writes))
     return Done(exit_code, output, detail=NAMES if has_name else NO_NAMES, ran=True)

@@ -48,7 +48,7 @@ class Wrapper:
         finally:
             (self.root / "aside").rename(self.root / OBJECTS)
 
-    def start(self, command, env=None, **changed):
+    def start(self, command, env=None, cwd=".", **changed):
         root = str(self.root)
         pool = {"jobs": 2, "cores": 2, "memory": 8 << 30, "memory_per_job": 1 << 30}
         settings = WrapperSettings(
@@ -59,7 +59,7 @@ class Wrapper:
         program, *arguments = command.split()
         start = "import sys; from wheelgrid.inside.compiler import main; sys.exit(main())"
         words = [sys.executable, "-c", start, file.name, shutil.which(program) or program, *arguments]
-        return subprocess.Popen(words, cwd=self.source, env={**os.environ, **(env or {})})
+        return subprocess.Popen(words, cwd=self.source / cwd, env={**os.environ, **(env or {})})
 
 
 @pytest.fixture

@@ -99,3 +99,36 @@ def test_a_precompiled_header_keeps_the_bindings(wrapper, compile_for):
     wrapper.write({"all.cc": "#include <torch/extension.h>\n", "a.cc": "int value = 1;\n"})
     assert not compile_for(11, "g++ -x c++-header -c all.cc").without_bindings
     assert not compile_for(11, "g++ -Winvalid-pch -include all.cc -c a.cc").without_bindings
+
+
+@pytest.mark.parametrize(
+    ("flags", "fixed_root", "shared"),
+    [("-lineinfo", True, True), ("-g", False, True), ("-g", True, False), ("-G", True, False)],
+)
+def test_ninja_works_in_another_folder_for_each_python(wrapper, compile_for, cuda_home, fixed_root, flags, shared):
+    """An object is shared unless it holds that folder."""
+    wrapper.write({"csrc/a.cu": "#include <torch/extension.h>\n__global__ void k(int* x) { *x = 1; }\n"})
+    source = wrapper.source
+
+    def compiled(minor, how=wrapper):
+        python, output = f"{wrapper.root}/python{minor}", source / f"build{minor}/csrc/a.o"
+        output.parent.mkdir(exist_ok=True)
+        nvcc = f"{cuda_home('cu130')}/bin/nvcc --objdir-as-tempdir -arch=sm_90 {flags}"
+        command = f"{nvcc} -I{wrapper.root}/site -I{python} -c {source}/csrc/a.cu -o {output}"
+        entry = how(command, cwd=f"build{minor}", python_includes=[python], fixed_root=fixed_root, seed=True)
+        return entry.cached, output.read_bytes()
+
+    (_, older), (cached, newer) = compiled(11), compiled(12)
+    assert newer == compiled(12, wrapper.cold)[1]
+    assert cached == (older == newer) == shared
+
+
+def test_an_object_that_holds_its_path_is_not_given_to_another_python(wrapper, compile_for, cuda_home):
+    wrapper.write({"a.cu": "#include <torch/extension.h>\n__global__ void k(int* x) { *x = 1; }\n"})
+    command = f"{cuda_home('cu130')}/bin/nvcc --objdir-as-tempdir -arch=sm_90 -Xcompiler=-g3 -c a.cu"
+
+    def compiled(minor, how=wrapper):
+        compile_for(minor, command, how, seed=True)
+        return (wrapper.source / f"build{minor}/a.o").read_bytes()
+
+    assert compiled(11) != compiled(12) == compiled(12, wrapper.cold)
