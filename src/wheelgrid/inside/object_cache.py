@@ -17,7 +17,7 @@ from .compile_command import is_plain, output_of, without_unused, write_dependen
 from .compile_steps import Steps, steps_of
 from .compiler_files import Compile, WrapperSettings
 from .manifest import Manifest
-from .preprocessed import Preprocessed, describe_tools, preprocess
+from .preprocessed import Preprocessed, describe_tools, digests_of, preprocess
 from .python_bindings import Parts
 from .slots import Slots
 from .step_runner import DETAILS, run_steps, spelled
@@ -159,7 +159,8 @@ class Compilation:
         self.entry = self.entry._replace(cached=not ran, steps_run=ran, steps_cached=len(done) - len(ran))
         if failure:
             return _Made(failure.exit_code, output, keys)
-        if self._store.enabled:
+        # gcc reads the files again, so it may have compiled other text than the key holds.
+        if self._store.enabled and digests_of(list(source.files)) == source.files:
             self.entry = self.entry._replace(missed_because=self._what_differs(inputs))
             steps = " ".join(step.key for step in done).encode()
             entry = {"object": Path(self._output).read_bytes(), "output": output, "steps": steps}

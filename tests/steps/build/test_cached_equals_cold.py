@@ -139,6 +139,21 @@ def test_a_header_that_changes_while_the_preprocessor_runs_leaves_nothing_stale(
     assert not wrapper.write(afterwards)(command).cached
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["src/a.c", "src/v.h"])
+def test_a_file_that_changes_between_preprocessor_and_compiler_leaves_nothing_stale(wrapper, name):
+    once = f'case "$*" in *-E*) ;; *) rm ../once 2>/dev/null && cat two.h {name} >new && mv new {name};; esac'
+    files = {**including('"v.h"'), "src/v.h": "", "cc": f'#!/bin/sh\n{once}\nexec gcc "$@"'}
+
+    def compiled(run=wrapper):
+        wrapper.write(files)
+        run("./cc -c src/a.c -o a.o")
+        return (wrapper.source / "a.o").read_bytes()
+
+    wrapper.write({"../once": ""})
+    assert compiled() != compiled() == compiled(wrapper.cold)
+
+
 @pytest.mark.parametrize(("flags", "moved"), [("", "b.o"), ("-g", "other/a.o")])
 def test_a_kernel_that_is_given_another_object_file_is_not_stale(wrapper, cuda_home, flags, moved):
     wrapper = wrapper.write({"k.cu": "__global__ void k() {}", "other/keep": ""})
