@@ -37,11 +37,13 @@ def dumped_kernels(cuobjdump: Path, library: Path) -> Counter:
     command = [cuobjdump, "-res-usage", "-symbols", "-ptx", library]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as dump:
         images = re.split(r"(?m)^Fatbin (?=\w+ code)", dump.stdout.read())
+    if dump.returncode and len(images) > 1:
+        print(f"  {library.name}: cuobjdump gave up part way; try an older one")
     for image in images[1:]:
         arch = re.search(r"arch = sm_(\d+)", image)[1]
         found.update((f"compute_{arch}", without_module_ids(n)) for n in re.findall(r"\.entry\s+([\w$]+)", image))
-        # Functions that are no kernels are listed too.
-        entries = set(re.findall(r"STO_ENTRY +(\S+)", image))
+        # Functions that are no kernels are listed too. cuobjdump 13.5 leaves out the prefix.
+        entries = set(re.findall(r"\b(?:STO_)?ENTRY +(\S+)", image))
         for name, line in re.findall(r"Function (\S+):\n(.*)", image):
             if name in entries:
                 figures = (sum(map(int, re.findall(rf"{key}(?:\[\d+\])?:(\d+)", line))) for key in FIGURES)
@@ -85,22 +87,24 @@ def time_diff(wheels: list[Path]) -> tuple[float, int]:
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
 
 
-def time_dump(wheels: list[Path], cuobjdump: Path, flag: str, patience: float) -> tuple[float, bool]:
-    """Returns the CPU seconds, and whether the dump was finished within `patience` seconds."""
+def time_dump(wheels: list[Path], cuobjdump: Path, flag: str, patience: float) -> str:
+    """Says how many CPU seconds the dump took, or that it failed or was stopped after `patience` seconds."""
     start, deadline = cpu_seconds(), time.monotonic() + patience
     # cuobjdump looks for nvdisasm on PATH.
     env = {**os.environ, "PATH": f"{cuobjdump.parent}:{os.environ['PATH']}"}
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
     for wheel in wheels:
         for _, library in libraries(wheel):
             with subprocess.Popen([cuobjdump, flag, library], env=env, process_group=0, **quiet) as dump:
                 try:
-                    dump.wait(max(0, deadline - time.monotonic()))
+                    _, errors = dump.communicate(timeout=max(0, deadline - time.monotonic()))
                 except subprocess.TimeoutExpired:
                     os.killpg(dump.pid, signal.SIGKILL)
                     dump.wait()
-                    return cpu_seconds() - start, False
-    return cpu_seconds() - start, True
+                    return f"stopped after {cpu_seconds() - start:.1f} s of CPU"
+            if dump.returncode and "does not contain device code" not in errors:
+                return f"failed on {library.name}: {errors.strip()}"
+    return f"{cpu_seconds() - start:.1f} s of CPU"
 
 
 def main() -> int:
@@ -114,8 +118,7 @@ def main() -> int:
     if not options.cuobjdump:
         return 0
     for flag in DUMPS:
-        seconds, finished = time_dump(options.wheels, options.cuobjdump, flag, options.patience)
-        print(f"cuobjdump {flag}: {'' if finished else 'stopped after '}{seconds:.1f} s of CPU", flush=True)
+        print(f"cuobjdump {flag}: {time_dump(options.wheels, options.cuobjdump, flag, options.patience)}", flush=True)
     # Last, since a child's peak memory starts from its parent's.
     verdicts = [check(wheel, options.cuobjdump) for wheel in options.wheels]
     return 0 if all(verdicts) else 1
