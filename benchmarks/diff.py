@@ -30,16 +30,19 @@ def libraries(wheel: Path) -> Iterator[tuple[str, Path]]:
                 yield member, Path(archive.extract(member, folder))
 
 
+def failed(status: int, errors: str) -> bool:
+    """cuobjdump also exits non-zero for a library that has no kernels."""
+    return status != 0 and "does not contain device code" not in errors
+
+
 def dumped_kernels(cuobjdump: Path, library: Path) -> Counter:
     from wheelgrid.steps.audit.readers.kernels import without_module_ids
 
     found = Counter()
-    command = [cuobjdump, "-res-usage", "-symbols", "-ptx", library]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as dump:
-        images = re.split(r"(?m)^Fatbin (?=\w+ code)", dump.stdout.read())
-    if dump.returncode and len(images) > 1:
+    dump = subprocess.run([cuobjdump, "-res-usage", "-symbols", "-ptx", library], capture_output=True, text=True)
+    if failed(dump.returncode, dump.stderr):
         print(f"  {library.name}: cuobjdump gave up part way; try an older one")
-    for image in images[1:]:
+    for image in re.split(r"(?m)^Fatbin (?=\w+ code)", dump.stdout)[1:]:
         arch = re.search(r"arch = sm_(\d+)", image)[1]
         found.update((f"compute_{arch}", without_module_ids(n)) for n in re.findall(r"\.entry\s+([\w$]+)", image))
         # Functions that are no kernels are listed too. cuobjdump 13.5 leaves out the prefix.
@@ -102,7 +105,7 @@ def time_dump(wheels: list[Path], cuobjdump: Path, flag: str, patience: float) -
                     os.killpg(dump.pid, signal.SIGKILL)
                     dump.wait()
                     return f"stopped after {cpu_seconds() - start:.1f} s of CPU"
-            if dump.returncode and "does not contain device code" not in errors:
+            if failed(dump.returncode, errors):
                 return f"failed on {library.name}: {errors.strip()}"
     return f"{cpu_seconds() - start:.1f} s of CPU"
 
