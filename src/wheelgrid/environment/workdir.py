@@ -33,7 +33,11 @@ from wheelgrid.packages.download import download
 from wheelgrid.source.copy import copy_source
 
 # What nearly every build or test imports, besides the framework.
-_COMMON_IMPORTS = ("setuptools.build_meta", "setuptools.command.bdist_wheel", "setuptools.command.build_ext", "pytest")
+_COMMON_IMPORTS = (
+    *("setuptools.build_meta", "setuptools.command.*", "setuptools.config.*", "distutils.compilers.C.*"),
+    *("pytest", "_pytest.*", "xdist.*", "coverage.cmdline"),
+    *("pip._internal.cli.main", "pip._internal.commands.install", "pip._internal.commands.wheel"),
+)
 _KEPT_BETWEEN_JOBS = ("source", "coverage")
 
 
@@ -163,7 +167,7 @@ class WorkDir:
         mounts = [
             Mount(path, f"unpacked/{path.name}", "shared" if path in fresh.values() else "tool") for path in entries
         ]
-        modules = [*_COMMON_IMPORTS]
+        modules = [*_COMMON_IMPORTS] if fresh.keys() - {self.framework} else []
         if self.framework and self.framework in fresh:
             modules += framework_named(self.framework.name).modules or self._framework_modules()
         with self.run.machine.cache.scratch(plain_path=not self.run.runtime.isolated) as folder:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class CompileBytecode:
+    # "name.*" also stands for the modules in that package.
     modules: Sequence[str]
 
 

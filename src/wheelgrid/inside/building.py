@@ -26,12 +26,16 @@ backend = functools.reduce(getattr, filter(None, attributes.split(".")), importl
 backend.build_wheel(out, settings or None)
 """
 _IMPORT_ALL = """\
-import importlib, sys
-for name in sys.argv[1:]:
+import importlib, pkgutil, sys
+def load(name):
     try:
-        importlib.import_module(name)
+        module = importlib.import_module(name.removesuffix(".*"))
+        for part in pkgutil.iter_modules(module.__path__) if name.endswith(".*") else ():
+            load(f"{module.__name__}.{part.name}")
     except Exception:
         pass
+for name in sys.argv[1:]:
+    load(name)
 """
 # Only the checkout's own code gets these answers; the framework still sees that there is no GPU.
 _ANSWER_FOR_GPU = """\
