@@ -55,7 +55,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 def command_named(name: str) -> "Command":
     """Imports and returns a command's function."""
     module = next(module for module, commands in _MODULES.items() if name in commands)
-    command: Command = getattr(importlib.import_module(f"wheelgrid.cli.{module}"), name)
+    # Imports make many objects and no garbage.
+    gc.disable()
+    try:
+        command: Command = getattr(importlib.import_module(f"wheelgrid.cli.{module}"), name)
+    finally:
+        gc.freeze()
+        gc.enable()
     return command
 
 

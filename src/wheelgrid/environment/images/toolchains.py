@@ -1,6 +1,5 @@
 """Installing a pinned toolchain (a Python, a CUDA toolkit, a compiler) into a folder. None of it is run."""
 
-import asyncio
 import os
 import shutil
 import struct
@@ -45,6 +44,8 @@ def install_toolchain(machine: Machine, pins: Sequence[ToolPin], arch: str, fold
 def _install(machine: Machine, pins: Sequence[ToolPin], arch: str, folder: Path, final_path: Path) -> None:
     files = machine.in_parallel(lambda pin: _download(machine, pin), pins)
     if conda_files := [file for file in files if file.suffix != ".whl"]:
+        import asyncio
+
         with machine.cache.scratch() as unpacked:
             asyncio.run(_install_conda(conda_files, arch, folder, final_path, unpacked))
     for file in files:
