@@ -109,21 +109,24 @@ def index(tmp_path):
 
 
 @pytest.fixture
-def blank(tmp_path, package_index):
+def blank(request, tmp_path, package_index, testrun_uid):
     """An empty place for a project, on a machine set up for the tests."""
     env = {"WHEELGRID_CACHE": str(HOME / "cache"), "WHEELGRID_HISTORY": str(tmp_path / "history")}
     runner = {"index": package_index.as_uri(), "base-image": "", "retries": 0, "gpus": [], "cache-size": "1t"}
-    return Project(tmp_path / "checkout", env, runner)
+    salt = None if request.node.get_closest_marker("own_objects") else testrun_uid
+    return Project(tmp_path / "checkout", env, runner, salt)
 
 
 @pytest.fixture
-def project(blank, index):
+def project(request, blank, index):
     """tests/projects/tiny, committed, with one CPU cell that passes on the host runtime."""
     blank.copy_from(PROJECTS / "tiny").configure(
         matrix={"cuda": ["cpu"], "python": [PYTHON]},
         framework={"package": "tinyfw", "index": index.url},
         test={"paths": ["tests"], "gpus": 0},
     )
+    if request.node.get_closest_marker("shared_wheel"):
+        blank.configure(package={"inputs": ["csrc", "tiny", "setup.py", "pyproject.toml"]})
     blank.commit()
     return blank
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from support.project import CELL, PUSH
 
+pytestmark = pytest.mark.shared_wheel
 A, B, ARM = f"{CELL}-a", f"{CELL}-b", f"{CELL.replace('x86_64', 'aarch64')}-a"
 
 

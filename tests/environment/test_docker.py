@@ -77,6 +77,7 @@ def test_a_strangers_image_needs_only_a_compiler_cuda_and_python(docker_project,
     assert wrong.cause().startswith("The cell is for CUDA 13.2, but the image has 13.0.")
 
 
+@pytest.mark.own_objects
 def test_a_cpu_cell_is_not_told_of_the_images_cuda(docker_project, derive):
     project = docker_project.configure(matrix={"cuda": ["cpu"]}, build={"image": derive("")[0]})
     assert project.wheelgrid("run").record()["wheel"]["compiled"] == ["csrc/core.c", "csrc/module.c"]

@@ -40,6 +40,7 @@ def test_an_abi3_wheel_keeps_its_tag(plain):
         assert "plain.abi3.so" in wheel.namelist()
 
 
+@pytest.mark.own_objects
 def test_cmake_compiles_the_asked_architectures_once(cmake_project):
     first = cmake_project.wheelgrid("run")
     assert first.record()["status"] == "passed"

@@ -46,6 +46,7 @@ def shown_policy(wheel):
     return " ".join(shown.split()).partition('following platform tag: "')[2].partition('"')[0]
 
 
+@pytest.mark.own_objects
 def test_a_repaired_wheel_is_manylinux_2_28_and_runs_on_that_glibc_where_an_unrepaired_one_does_not(
     blank, machine, tmp_path
 ):

@@ -2,9 +2,11 @@ import json
 import shlex
 import shutil
 
+import pytest
 from support.project import CELL, PYTHON, git
 from support.wheels import make_framework
 
+pytestmark = pytest.mark.shared_wheel
 MARKUP = "<img/src=x/onerror=document.title=1></pre><script>document.title=1</script>"
 TESTS = f"""\
 import pathlib, pytest

@@ -26,6 +26,7 @@ def statuses(result):
     return {cell["id"]: cell["status"] for cell in result.read("run.json")["cells"]}
 
 
+@pytest.mark.shared_wheel
 def test_a_failing_cell_stops_no_other_and_only_it_is_run_again(two_cells, index):
     project = two_cells.configure(override=[{"when": {"flavor": "a"}, "build": {"before": ["test -f fixed"]}}])
     project.commit()
@@ -39,6 +40,7 @@ def test_a_failing_cell_stops_no_other_and_only_it_is_run_again(two_cells, index
     assert "passed already" in project.wheelgrid("run", "--failed", folder=None).out
 
 
+@pytest.mark.shared_wheel
 def test_a_killed_run_resumes_where_it_stopped(two_cells, tmp_path):
     gate = f"touch {tmp_path}/waiting; until [ -f {tmp_path}/open ]; do sleep 0.1; done"
     project = two_cells.configure(override=[{"when": {"flavor": "b"}, "test": {"before": [gate]}}])
@@ -55,6 +57,7 @@ def test_a_killed_run_resumes_where_it_stopped(two_cells, tmp_path):
     assert (resumed.record(B)["status"], resumed.record(B)["timeline"][:3]) == ("passed", before[B]["timeline"])
 
 
+@pytest.mark.shared_wheel
 def test_steps_run_on_other_hosts_and_a_missing_cell_is_no_pass(two_cells, tmp_path):
     locked = two_cells.wheelgrid("lock").folder
     builder = two_cells.clone("builder")
@@ -89,6 +92,7 @@ def test_folders_of_different_runs_are_not_mixed(project, index):
     assert "holds a run of another commit" in project.wheelgrid("build", folder=first, code=2).err
 
 
+@pytest.mark.shared_wheel
 def test_cells_for_another_cpu_are_skipped_and_alone_they_are_an_error(project):
     arm = CELL.replace("x86_64", "aarch64")
     project.configure(matrix={"arch": ["x86_64", "aarch64"]})
@@ -163,6 +167,7 @@ def test_a_push_is_stopped_before_it_compiles_and_half_a_matrix_is_never_publish
     assert (whole.count("Uploaded bos://"), "publish nothing" in whole) == (2, False)
 
 
+@pytest.mark.shared_wheel
 def test_a_bug_of_wheelgrids_own_stops_one_cell_and_leaves_its_traceback_in_the_log(two_cells, monkeypatch):
     real = cell_steps.audit_wheel
 
@@ -182,6 +187,7 @@ def test_a_bad_destination_is_found_on_a_pull_request(project):
     assert "publish[1].to: 'file://relative/' names no folder" in project.wheelgrid("plan", "--event=pr", code=2).err
 
 
+@pytest.mark.shared_wheel
 def test_testing_an_older_build_is_refused_in_ci_and_named_by_hand(project):
     built = git(project.root, "rev-parse", "HEAD")
     folder = project.wheelgrid("build", "--event", "schedule").folder

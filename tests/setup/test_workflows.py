@@ -167,6 +167,7 @@ def test_a_push_goes_from_job_to_job_and_publishes_every_cell(docker_project, pu
     assert github.given_secrets == {"publish"}
 
 
+@pytest.mark.own_objects
 def test_a_push_with_a_failed_cell_fills_only_the_cache_of_objects(publishing, tmp_path):
     # The entry alone would let the other cell through.
     entry = publishing.tables["publish"][0] | {"when": {"flavor": "good"}}
@@ -179,6 +180,7 @@ def test_a_push_with_a_failed_cell_fills_only_the_cache_of_objects(publishing, t
     assert [path.name for path in tmp_path.glob("cache/*")] == ["objects"] and not (tmp_path / "published").exists()
 
 
+@pytest.mark.shared_wheel
 def test_a_push_that_the_matrix_does_not_publish_is_green(publishing, tmp_path):
     github = GitHub(publishing, "push", "refs/tags/v1")
     github.run("wheelgrid-push.yml")
@@ -186,6 +188,7 @@ def test_a_push_that_the_matrix_does_not_publish_is_green(publishing, tmp_path):
     assert not (tmp_path / "published").exists()
 
 
+@pytest.mark.shared_wheel
 def test_a_pull_request_is_green_only_if_its_tests_ran_and_passed(publishing, tmp_path):
     def results():
         github = GitHub(publishing, "pull_request", "refs/pull/1/merge", SECRETS)
@@ -201,6 +204,7 @@ def test_a_pull_request_is_green_only_if_its_tests_ran_and_passed(publishing, tm
     assert not (tmp_path / "published").exists()
 
 
+@pytest.mark.shared_wheel
 def test_the_scheduled_workflow_keeps_its_night_and_uploads_no_wheel(publishing, tmp_path):
     github = GitHub(publishing, "schedule")
     github.run("wheelgrid-nightly.yml")
@@ -210,6 +214,7 @@ def test_the_scheduled_workflow_keeps_its_night_and_uploads_no_wheel(publishing,
     assert not (tmp_path / "published").exists()
 
 
+@pytest.mark.shared_wheel
 def test_the_gitlab_example_publishes_a_push(project, tmp_path):
     example = re.search(r"(?s)```yaml\n(.*?)```", (REPOSITORY / "docs/how-to/ci.md").read_text())[1]
     (tmp_path / "gitlab.yml").write_text(example)

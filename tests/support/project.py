@@ -85,19 +85,20 @@ class Result:
 
 
 class Project:
-    """`root` is the checkout; run folders and the runner file lie beside it."""
+    """`root` is the checkout; run folders and the runner file lie beside it. Projects of one `salt` share objects."""
 
-    def __init__(self, root, env, runner):
+    def __init__(self, root, env, runner, salt=None):
         self.root, self.env, self.runner = root, dict(env), dict(runner)
+        self.salt = salt or uuid.uuid4().hex
         self.runtime = "host"
         self.tables = {}
 
     def copy_from(self, template):
         shutil.copytree(template, self.root, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
         git(self.root, "init", "-q", "-b", "main")
-        # The tests share one cache, and no test may be served another's wheel or objects.
+        # The cache outlives the tests, and none may be served what an earlier wheelgrid compiled.
         for source in self.root.glob("csrc/*"):
-            source.write_text(f"{source.read_text()}typedef int unique_{uuid.uuid4().hex};\n")
+            source.write_text(f"{source.read_text()}typedef int unique_{self.salt};\n")
         return self
 
     def clone(self, name, *options):
@@ -130,7 +131,8 @@ class Project:
 
     def commit(self, message="change"):
         git(self.root, "add", "-A")
-        git(self.root, "commit", "-q", "--allow-empty", "-m", message)
+        # Equal commits of two tests would share their wheel.
+        git(self.root, "commit", "-q", "--allow-empty", "-m", message, "-m", uuid.uuid4().hex)
         return git(self.root, "rev-parse", "HEAD")
 
     def environment(self, env=None):

@@ -1,8 +1,10 @@
 import json
 
+import pytest
 from support.project import OTHER_PYTHON, PUSH, PYTHON
 from support.wheels import make_framework
 
+pytestmark = pytest.mark.shared_wheel
 PR = ("--event", "pr")
 LAST_GOOD = ("--lock", "last-good")
 

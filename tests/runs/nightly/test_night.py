@@ -4,9 +4,11 @@ import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
 
+import pytest
 from support.project import CELL, PUSH, finish, wait_until
 from support.wheels import make_framework
 
+pytestmark = pytest.mark.shared_wheel
 WRONG = "#define TINYFW_ANSWER 41\n"
 
 

@@ -4,8 +4,10 @@ import select
 import struct
 import termios
 
+import pytest
 from support.project import wait_until
 
+pytestmark = pytest.mark.shared_wheel
 FAILING = "def test_it():\n    assert 'left' == 'right'\n"
 
 

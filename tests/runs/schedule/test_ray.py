@@ -86,6 +86,7 @@ def comparable(record):
     return {**record, "wheel": wheel, "timeline": [span["step"] for span in record["timeline"]]}
 
 
+@pytest.mark.own_objects
 def test_the_records_are_those_of_a_local_run(project, hosts, tmp_path):
     library = tmp_path / "library"
     library.mkdir()

@@ -2,9 +2,11 @@ import os
 import shutil
 import uuid
 
+import pytest
 from support.project import CUDA_CELL, OTHER_PYTHON, PUSH, PYTHON, finish, git, wait_until
 from support.wheels import make_framework, sha256
 
+pytestmark = pytest.mark.own_objects
 ALL_SOURCES = ["csrc/core.c", "csrc/kernel.cu", "csrc/module.c"]
 
 

@@ -68,6 +68,7 @@ def test_two_builds_of_one_day_are_ordered_by_time_and_yanked_ones_are_passed_ov
     assert locked(project.wheelgrid("lock"))["framework"]["version"] == "1.0.post20260701+aaa"
 
 
+@pytest.mark.shared_wheel
 def test_a_nightly_that_appears_during_a_run_changes_nothing(project, index):
     project.configure(matrix={"python": [PYTHON, OTHER_PYTHON]})
     first = project.wheelgrid("build", "--cell", CELL)
@@ -122,6 +123,7 @@ def test_bytes_that_differ_from_the_indexs_hash_stop_the_cell(project, index):
     assert result.record()["wheel"] is None
 
 
+@pytest.mark.shared_wheel
 def test_an_index_that_is_down_is_infrastructure_and_leaves_no_lock(project, index):
     index.status = 503
     result = project.wheelgrid("run", code=3)
@@ -176,6 +178,7 @@ def test_a_mutable_address_is_pinned_by_the_bytes_seen(project, index):
         assert (framework["version"], framework["sha256"]) == ("3.5.0.dev20260701", sha256(wheel))
 
 
+@pytest.mark.shared_wheel
 def test_a_login_in_an_address_is_used_and_stored_nowhere(project, index):
     index.login = b"builder:correct-horse"
     assert "answered 401" in project.wheelgrid("lock", code=1).out
@@ -185,6 +188,7 @@ def test_a_login_in_an_address_is_used_and_stored_nowhere(project, index):
     assert b"correct-horse" not in stored + result.text.encode()
 
 
+@pytest.mark.shared_wheel
 def test_one_cell_that_cannot_be_locked_stops_no_other(project):
     broken = {"when": {"flavor": "b"}, "test": {"requires": ["pytest>=999"]}}
     result = project.configure(matrix={"flavor": ["a", "b"]}, override=[broken]).wheelgrid("run", code=1)
@@ -192,6 +196,7 @@ def test_one_cell_that_cannot_be_locked_stops_no_other(project):
     assert "pytest>=999" in result.cause(f"{CELL}-b")
 
 
+@pytest.mark.shared_wheel
 def test_pip_reads_the_hashed_requirements(project, package_index, tmp_path):
     requirements = project.wheelgrid("build").record_file().with_name("requirements-build.txt")
     command = [sys.executable, "-m", "pip", "--isolated", "install", "--dry-run", "--ignore-installed", "--quiet"]
@@ -243,6 +248,7 @@ def test_a_maintenance_page_is_the_services_fault(project, index, place):
     assert project.wheelgrid("build", code=3).record()["status"] == "error"
 
 
+@pytest.mark.shared_wheel
 def test_an_outage_of_one_flavors_index_is_not_stored(project, tmp_path):
     with IndexServer(tmp_path / "other") as other:
         for version in ("1.0", "2.0"):

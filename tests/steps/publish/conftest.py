@@ -43,7 +43,7 @@ def checkout(tmp_path):
     return tmp_path / "checkout"
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def seaweedfs_port(tool, tmp_path_factory):
     with seaweedfs(tool("weed"), tmp_path_factory.mktemp("seaweedfs")) as port:
         yield port

@@ -3,8 +3,10 @@
 import subprocess
 import sys
 
+import pytest
 from support.suites import PASSES, counts, run_suites
 
+pytestmark = pytest.mark.shared_wheel
 FAILS = "def test_fails():\n    assert 1 == 2\n"
 UNIT = "import os, unittest\nclass T(unittest.TestCase):\n    {}\nif __name__ == '__main__':\n    unittest.main({})\n"
 SCRIPT = {"command": "python {file}", "isolate": "file"}

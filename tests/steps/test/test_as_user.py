@@ -1,7 +1,10 @@
 """A wheel that passes must work for a user who has only its declared requirements."""
 
+import pytest
 from support.suites import counts, run_suites
 from support.wheels import make_wheel
+
+pytestmark = pytest.mark.shared_wheel
 
 
 def test_an_import_that_only_the_test_tools_satisfy_fails(project):

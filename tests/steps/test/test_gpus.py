@@ -19,6 +19,7 @@ from wheelgrid.machine.waiting import Waiter
 from wheelgrid.steps.test.gpu_use import why_unproven
 from wheelgrid.steps.test.outcomes import CaseResult
 
+pytestmark = pytest.mark.shared_wheel
 MISMATCH = "Failed to initialize NVML: Driver/library version mismatch"
 # Fails if another process is using one of its GPUs.
 HOLDS_GPUS = (

@@ -1,8 +1,11 @@
 import json
 from xml.etree import ElementTree
 
+import pytest
 from support.project import CELL
 from support.suites import PASSES, counts, run_suites
+
+pytestmark = pytest.mark.shared_wheel
 
 
 def test_nothing_but_tests_that_ran_and_passed_is_a_pass(project):

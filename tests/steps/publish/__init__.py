@@ -1,0 +1,1 @@
+"""A package, so that SeaweedFS stops when these tests are over."""
