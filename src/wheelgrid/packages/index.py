@@ -2,8 +2,10 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from urllib.parse import unquote, urldefrag, urlsplit
 
@@ -40,7 +42,8 @@ class Target:
     arch: str
     glibc: str
 
-    def tag_ranks(self) -> dict[Tag, int]:
+    @cache  # noqa: B019 (a run has few targets)
+    def tag_ranks(self) -> Mapping[Tag, int]:
         """Each tag that fits, the best fit lowest."""
         platforms = []
         for minor in range(int(self.glibc.split(".")[1]), 4, -1):
@@ -61,7 +64,7 @@ class Link:
     requires_python: str | None = None
     yanked: bool = False
 
-    def rank(self, ranks: dict[Tag, int]) -> int | None:
+    def rank(self, ranks: Mapping[Tag, int]) -> int | None:
         """How well the wheel fits, lowest best; None if it does not."""
         return min((ranks[tag] for tag in self.tags if tag in ranks), default=None)
 
