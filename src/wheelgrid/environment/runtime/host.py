@@ -141,7 +141,7 @@ class HostRuntime:
         # A distribution's Python has headers among the system's, where the manylinux compiler does not look.
         pinned = has_manylinux(site.recipe) and not site.python and read_pins(site.cell.arch, python_abi(version))
         for candidate in () if pinned else self._python_candidates(site):
-            described = self._output(candidate, "-I", "-c", _DESCRIBE_PYTHON).strip().split(" ", 2)
+            described = self._output(candidate, "-I", "-S", "-c", _DESCRIBE_PYTHON).strip().split(" ", 2)
             if described[:2] == [version, "cpython"]:
                 return Path(described[2])
         return self._pinned(site, python_abi(version), f"Python {version} with its headers") / "bin" / "python"
