@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 from support.bos_server import BosServer
-from support.paddle import add_nightly
+from support.paddle import COMMIT, NIGHTLY, add_nightly, cache_without_wheels
 from support.project import PUSH, REPOSITORY, git
 from support.s3_server import S3Server, seaweedfs
 from support.wheels import sha256
@@ -50,8 +50,8 @@ def test_the_default_matrix_builds_and_tests_a_cell_and_names_a_compile_error(op
 
 
 def test_a_push_against_a_nightly_publishes_a_wheel_that_pip_and_uv_install(ops, index, machine, tool, tmp_path):
-    version = "3.5.0.dev20260701+93ecba8"
-    nightly = add_nightly(machine, index.folder / "cu130", version, "3.12")
+    version = f"{NIGHTLY}+{COMMIT}"
+    nightly = add_nightly(machine, index.folder / "cu130", version)
     matrix = (ops.root / "matrices/ops-nightly.toml").read_text()
     matrix = matrix.replace("https://www.paddlepaddle.org.cn/packages/nightly/", index.url)
     with BosServer() as bos, seaweedfs(tool("weed"), tmp_path / "s3") as port, S3Server(port) as s3:
@@ -60,7 +60,7 @@ def test_a_push_against_a_nightly_publishes_a_wheel_that_pip_and_uv_install(ops,
             matrix += f'[[publish]]\nto = "{scheme}://wheels/{{cuda}}/"\nbranches = ["main"]\n'
             matrix += f'endpoint = "{server.endpoint}"\n'
         ops.write({"wheelgrid.toml": matrix}).commit()
-        result = ops.wheelgrid("run", *PUSH, env=bos.keys | s3.keys)
+        result = ops.wheelgrid("run", *PUSH, env=bos.keys | s3.keys | cache_without_wheels(tmp_path / "cache", machine))
         record = result.record()
         assert (record["status"], record["framework"]["sha256"]) == ("passed", sha256(nightly))
         assert record["wheel"]["name"].startswith("wheelgrid_ops-0.1.0+cu130.paddle3.5.0.dev20260701.93ecba8-cp312")

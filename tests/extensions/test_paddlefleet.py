@@ -12,8 +12,8 @@ from xml.etree import ElementTree
 import pytest
 from support.bos_server import BUCKET, BosServer
 from support.index_server import IndexServer
-from support.paddle import add_nightly
-from support.project import CUDA_CELL, PROJECTS, PYTHON, REPOSITORY, Project, git
+from support.paddle import COMMIT, NIGHTLY, PYTHON, add_nightly, cache_without_wheels
+from support.project import PROJECTS, REPOSITORY, Project, git
 from support.wheels import make_wheel
 
 from wheelgrid.environment.images.make import default_image
@@ -22,10 +22,10 @@ from wheelgrid.model.axes import python_tag
 from wheelgrid.model.config.runner import read_runner
 
 MATRIX = REPOSITORY / "matrices" / "paddlefleet_ops.toml"
-CELL = f"{CUDA_CELL}-release"
+CELL = "cu130-py312-x86_64-release"
 PUSH = ("--event", "push", "--ref", "refs/heads/develop")
-PINS = ("3.4.0.post20260626", "3.4.0.post20260629")
-# Downloading and unpacking Paddle four times takes minutes, so CI's caches are empty only of what is compiled.
+PINS = ("3.4.0.post20260626", NIGHTLY)
+# Downloading and unpacking Paddle four times takes minutes, so CI's caches are empty only of wheels.
 THOROUGH = bool(os.environ.get("EMPTY_CACHES"))
 DOCKERFILE = """\
 FROM {base}
@@ -110,7 +110,7 @@ def test_init_finds_the_member_of_the_workspace(fleet):
 
 def fill_index(machine, folder):
     for version in PINS:
-        add_nightly(machine, folder, f"{version}+aaaaaaa")
+        add_nightly(machine, folder, f"{version}+{COMMIT}")
     empty = {"ninja": "1.11.1.1", "pybind11": "2.13", "paddle-nvidia-nvshmem-cu13": "3.4", "patchelf": "1"}
     for name, version in (empty | dict.fromkeys(("colorlog", "ruamel.yaml", "tilelang-paddle"), "1")).items():
         make_wheel(folder, name, version, {f"{name.partition('-')[0]}.py": ""} if version == "1" else {})
@@ -136,14 +136,6 @@ def local_matrix(image, index, bos, refreshed):
     return text.replace("bos://", f"bos://{BUCKET}/") + overrides
 
 
-def empty_cache(folder, machine):
-    for scope in ("open", "push") * (not THOROUGH):
-        (folder / scope).mkdir(parents=True)
-        for kind in ("downloads", "unpacked", "toolchains", "audit", "uv", "locks"):
-            (folder / scope / kind).symlink_to(machine.cache.folder(kind))
-    return {"WHEELGRID_CACHE": str(folder)}
-
-
 def test_the_look_alike_goes_through_pull_requests_and_pushes(fleet, strangers_image, machine, tmp_path):
     fleet.runtime = "docker"
     del fleet.runner["index"]
@@ -153,8 +145,9 @@ def test_the_look_alike_goes_through_pull_requests_and_pushes(fleet, strangers_i
 
     def run(*options, code=0):
         keys = bos.keys | {f"{name}_ACTION": value for name, value in bos.keys.items()}
-        env = empty_cache(tmp_path / f"cache-{uuid.uuid4().hex}", machine) | (keys if "push" in options else {})
-        return fleet.wheelgrid("run", *options, env=env, code=code)
+        cache = tmp_path / f"cache-{uuid.uuid4().hex}"
+        env = {"WHEELGRID_CACHE": str(cache)} if THOROUGH else cache_without_wheels(cache, machine)
+        return fleet.wheelgrid("run", *options, env=env | (keys if "push" in options else {}), code=code)
 
     def counts(result):
         return [(suite["tests"]["passed"], suite["tests"]["failed"]) for suite in result.record()["suites"].values()]
@@ -179,7 +172,7 @@ def test_the_look_alike_goes_through_pull_requests_and_pushes(fleet, strangers_i
         git(fleet.root, "reset", "--hard", base)
         commit = fleet.edit("pyproject.toml", *PINS).commit()
         moved = run("--event", "pr", "--base", base)
-        assert (counts(moved), moved.record()["framework"]["version"]) == ([(2, 0), (1, 0)], f"{PINS[1]}+aaaaaaa")
+        assert (counts(moved), moved.record()["framework"]["version"]) == ([(2, 0), (1, 0)], f"{PINS[1]}+{COMMIT}")
         # It looks for its base's wheel, as anyone may.
         assert not bos.writes
         assert not any(name.lower() == "authorization" for request in bos.requests for name in request.headers)
