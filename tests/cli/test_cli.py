@@ -21,6 +21,7 @@ from wheelgrid.machine.progress import StepStarted
 def test_each_commands_example_is_one_that_it_accepts(name):
     words = shlex.split(COMMANDS[name][1].partition(">")[0])
     assert parse(make_parser(), [name, *words]).command == name
+    assert parse(make_parser(name), [name, *words]) == parse(make_parser(), [name, *words])
     assert callable(command_named(name))
 
 

@@ -37,7 +37,8 @@ _MODULES = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line, and returns its exit code."""
-    parser = make_parser()
+    argv = sys.argv[1:] if argv is None else argv
+    parser = make_parser(argv[0] if argv else "")
     if "_ARGCOMPLETE" in os.environ:
         import argcomplete
 

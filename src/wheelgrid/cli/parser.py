@@ -177,14 +177,15 @@ COMMANDS: dict[str, tuple[str, str, dict[str, dict[str, Any]]]] = {
 }
 
 
-def make_parser() -> argparse.ArgumentParser:
-    """The parser of every command."""
+def make_parser(first_word: str = "") -> argparse.ArgumentParser:
+    """The parser of the command that `first_word` names, or else of every command, which is slower to make."""
     style: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
     description = "Build, prove and publish CUDA extension wheels across a CUDA x Python x CPU matrix."
     parser = argparse.ArgumentParser(prog="wheelgrid", description=description, epilog=_EXAMPLES, **style)
     parser.add_argument("--version", action="version", version=f"wheelgrid {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, (summary, example, options) in COMMANDS.items():
+    for name in [first_word] if first_word in COMMANDS else COMMANDS:
+        summary, example, options = COMMANDS[name]
         epilog = f"example:\n  wheelgrid {name} {example}"
         command = commands.add_parser(name, help=summary, description=summary, epilog=epilog, **style)
         for group, table in ((command, options), (command.add_argument_group("common options"), _COMMON)):
