@@ -197,7 +197,7 @@ class _Sessions:
         # Paths after -- were typed where nox was started.
         with chdir(session.invoked_from):
             source = ["--source", str(self._checkout), "--matrix", str(self._matrix_file)]
-            arguments = parse(make_parser(), [*words, *source, *session.posargs, *fixed])
+            arguments = parse(make_parser(words[0]), [*words, *source, *session.posargs, *fixed])
             replay = f"{environ.get('WHEELGRID_NOX', 'nox')} -s repro --"
             exit_code = execute(arguments, command, environ, replay)
         if exit_code == StoppedError.exit_code:

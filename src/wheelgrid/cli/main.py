@@ -66,7 +66,7 @@ def command_named(name: str) -> "Command":
     return command
 
 
-def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
+def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
     """Parses the arguments, or exits with a usage error."""
     arguments, rest = parser.parse_known_args(argv)
     # argparse loses test ids that come after an option.
