@@ -11,7 +11,6 @@ from pathlib import Path
 
 from .build_tasks import Build, CompileBytecode, PrintVersion
 from .driver_stub import offer_driver_stub
-from .repair import repair
 from .time_limit import time_limit
 from .toolchain import wrap_compilers
 from .workspace import ProblemError, Result, Workspace, say, shell_arguments
@@ -119,6 +118,8 @@ def build(workspace: Workspace[Build]) -> Result:
         workspace.run_before_commands()
         workspace.run_shell(command)
         if task.repair:
+            from .repair import repair
+
             repair(workspace, out, task.repair, task.repair_exclude)
     workspace.check_framework("the build")
     return {}

@@ -157,7 +157,9 @@ def _wrap_nvcc(workspace: Workspace[Build], wrappers: Path, home: Path, flags: l
 
 def _write_wrapper(workspace: Workspace[Build], path: Path, real: str, flags: list[str]) -> None:
     tools = workspace.root / "tools"
-    start = f"import sys; sys.path.append({str(tools)!r}); from inside.compiler import main; sys.exit(main())"
+    # Collecting garbage would take a sixth of the wrapper's start, and it makes next to none.
+    start = f"import gc, sys; gc.disable(); sys.path.append({str(tools)!r}); from inside.compiler import main"
+    start += "; gc.freeze(); sys.exit(main())"
     command = [sys.executable, "-I", "-S", "-c", start, f"{tools}/compiler.json", real]
     path.parent.mkdir(exist_ok=True)
     nested = f'[ -z "$WHEELGRID_IN_COMPILER" ] || exec {shlex.quote(real)} "$@"'
