@@ -1,6 +1,5 @@
 """Annotations, the job summary and job outputs on GitHub Actions. Elsewhere these do nothing."""
 
-import html
 import json
 import re
 import sys
@@ -31,6 +30,7 @@ def add_summary(
     title: str = "",
 ) -> None:
     """Adds a table to the job summary, as HTML on one line, so that nothing in it is read as Markdown."""
+    import html
 
     def tagged(tag: str, texts: Sequence[str]) -> str:
         return "".join(f"<{tag}>{html.escape(text).replace(chr(10), '&#10;')}</{tag}>" for text in texts)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Annotated, Literal, Self
 
-from pydantic import StringConstraints
+from pydantic import Field, StringConstraints
 
 from wheelgrid.model.compiles import CompiledFile
 from wheelgrid.model.config.publish import Publication, Publish, SharedCache
@@ -254,7 +254,7 @@ class TestCounts(Value):
 class SuiteResult(Value):
     status: Literal["passed", "failed", "error", "not run"]
     reason: str | None = None
-    tests: TestCounts = TestCounts()
+    tests: TestCounts = Field(default_factory=TestCounts)
     failed_tests: tuple[str, ...] = ()
     flaky_tests: tuple[str, ...] = ()
     gpus: tuple[str, ...] = ()
@@ -288,7 +288,7 @@ class CellRecord(Document):
     # All that the wheel and the framework require, resolved under each suite's locked packages.
     dependencies: dict[str, tuple[Pin, ...]] = {}
     audit: AuditResult | None = None
-    tests: TestCounts = TestCounts()
+    tests: TestCounts = Field(default_factory=TestCounts)
     suites: dict[str, SuiteResult] = {}
     suites_not_run: tuple[str, ...] = ()
     # Those that the plan left out, and why.

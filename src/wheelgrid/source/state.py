@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,11 +46,13 @@ def take_snapshot(checkout: Path, ignore: Sequence[Path] = ()) -> Snapshot:
     if not commit:
         raise ConfigError(f"{checkout} has no commit yet.", "Commit the package first.")
     ignored = tuple(f"{p.resolve().relative_to(checkout)}/" for p in ignore if p.resolve().is_relative_to(checkout))
-    repositories = list(_walk(git, "", commit))
+    with ThreadPoolExecutor(1) as pool:
+        history = pool.submit(_read_history, git, commit)
+        repositories = list(_walk(git, "", commit))
+        changes = [_changes(repository, ignored) for repository in repositories]
     submodules = {repository.prefix.rstrip("/"): repository.commit for repository in repositories[1:]}
     patch, files, changed, missing = b"", set(), [], []
-    for repository in repositories:
-        edited, untracked = _changes(repository, ignored)
+    for repository, (edited, untracked) in zip(repositories, changes, strict=True):
         patch += _patch(repository, edited + untracked)
         changed += [repository.prefix + path for path in edited + untracked]
         deleted = {path for path in edited if not os.path.lexists(repository.git.root / path)}
@@ -59,14 +62,7 @@ def take_snapshot(checkout: Path, ignore: Sequence[Path] = ()) -> Snapshot:
                 missing.append(repository.prefix + path)
             elif submodules[repository.prefix + path] != wanted:
                 changed.append(repository.prefix + path)
-    tags = tags_in_history(git, commit)
-    source = Source(
-        commit=commit,
-        commit_time=int(git.text("show", "--no-show-signature", "-s", "--format=%ct", commit)),
-        branch=git.answer("symbolic-ref", "--quiet", "--short", "HEAD"),
-        tags=tags,
-        shallow=git.is_shallow(),
-        other_branches_sha256=digest_of_other_refs(git, commit, tags),
+    source = history.result().changed(
         submodules=submodules,
         missing_submodules=tuple(missing),
         lfs_files=tuple(r.prefix + path for r in repositories for path in lfs.fetched_files(r.git, r.tracked)),
@@ -74,6 +70,19 @@ def take_snapshot(checkout: Path, ignore: Sequence[Path] = ()) -> Snapshot:
         changed_paths=tuple(sorted(os.fsencode(path).decode(errors="replace") for path in changed)),
     )
     return Snapshot(source, patch, tuple(sorted(files)))
+
+
+def _read_history(git: Git, commit: str) -> Source:
+    """Returns the part of the state that does not depend on the working tree."""
+    tags = tags_in_history(git, commit)
+    return Source(
+        commit=commit,
+        commit_time=int(git.text("show", "--no-show-signature", "-s", "--format=%ct", commit)),
+        branch=git.answer("symbolic-ref", "--quiet", "--short", "HEAD"),
+        tags=tags,
+        shallow=git.is_shallow(),
+        other_branches_sha256=digest_of_other_refs(git, commit, tags),
+    )
 
 
 def _walk(git: Git, prefix: str, commit: str) -> Iterator[_Repository]:

@@ -53,13 +53,14 @@ def _lines(path: Path) -> list[str]:
     return [line for line in path.read_text().splitlines() if not line.startswith("#")] if path.is_file() else []
 
 
-def _pinned(arch: str, glob: str) -> list[str]:
-    return sorted(path.stem for path in (images_folder() / "pins" / arch).glob(f"{glob}.txt"))
+@cache
+def _pinned(arch: str, glob: str) -> tuple[str, ...]:
+    return tuple(sorted(path.stem for path in (images_folder() / "pins" / arch).glob(f"{glob}.txt")))
 
 
 def default_cudas(arch: str) -> list[str]:
     """The CUDA versions that have a default image."""
-    return _pinned(arch, "cu???")
+    return list(_pinned(arch, "cu???"))
 
 
 def default_pythons(arch: str) -> list[str]:
@@ -79,9 +80,9 @@ def more_toolchains(settings: CellSettings) -> tuple[str, ...]:
 def default_image_lacks(settings: CellSettings) -> str | None:
     """What a cell needs and no default image has, with what there is instead; None if nothing."""
     arch = settings.arch
-    if settings.cuda != "cpu" and not read_pins(arch, settings.cuda):
+    if settings.cuda != "cpu" and settings.cuda not in default_cudas(arch):
         return f"{settings.cuda} on {arch}, only {', '.join(default_cudas(arch))}"
-    if not settings.build.python and not read_pins(arch, python_abi(settings.python)):
+    if not settings.build.python and settings.python not in default_pythons(arch):
         return f"Python {settings.python} on {arch}, only {', '.join(default_pythons(arch))}"
     return None
 

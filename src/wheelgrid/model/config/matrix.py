@@ -66,7 +66,8 @@ class Matrix(Settings):
 
     def without_credentials(self) -> Self:
         """The matrix with no credentials in its URLs, since what is planned is stored and published."""
-        return self.model_validate(json.loads(without_credentials(json.dumps(self.written()))))
+        text = without_credentials(written := json.dumps(self.written()))
+        return self if text == written else self.model_validate(json.loads(text))
 
 
 def find_matrix_file(checkout: Path, given: Path | None) -> Path:

@@ -3,6 +3,7 @@
 import re
 import tomllib
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -66,12 +67,14 @@ Strings = Annotated[tuple[str, ...], Listed]
 Variables = Annotated[dict[str, str], BeforeValidator(_as_variables)]
 
 
+@cache
 def _key_of(name: str) -> str:
     return name.lower().replace("_", "-")
 
 
 class Table(Value):
-    model_config = ConfigDict(alias_generator=_key_of, serialize_by_alias=True, extra="forbid")
+    # Built at once, so that a table takes the finished schemas of those within it.
+    model_config = ConfigDict(alias_generator=_key_of, serialize_by_alias=True, extra="forbid", defer_build=False)
 
     @model_validator(mode="before")
     @classmethod

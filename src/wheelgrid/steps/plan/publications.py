@@ -11,6 +11,7 @@ from wheelgrid.model.config.matrix import Matrix
 from wheelgrid.model.config.publish import Publication, Publish
 from wheelgrid.model.config.settings import CellSettings
 from wheelgrid.model.event import Event
+from wheelgrid.model.records import Plan
 from wheelgrid.model.templates import fill
 from wheelgrid.steps.plan.cells import resolve_settings
 from wheelgrid.storage.destinations import TELL_APART, Slot, foreseen_collisions
@@ -21,7 +22,19 @@ from wheelgrid.storage.urls import parse_folder
 _CHOOSES_TAG = re.compile(rb"(?i)plat[-_]name|(?<!/)manylinux_?\d\w*_(x86_64|aarch64|\{)|maturin|get_tag")
 
 
-def plan_publications(
+def with_uploads(
+    plan: Plan, matrix: Matrix, event: Event, pushed: Mapping[str, dict[str, str]], checkout: Path
+) -> Plan:
+    """Returns the plan with the matrix's destinations and shared cache. `pushed` has the values of a push's cells."""
+    if matrix.cache:
+        _check_bucket_url(matrix.cache.url, matrix.cache.endpoint, f"{plan.matrix_file}: cache.url")
+    # People expect some events to publish that do not.
+    notes = [event.why_not_a_push] if matrix.publish and event.trigger_advice and event.why_not_a_push else []
+    publications = _plan_publications(matrix, pushed, plan.matrix_file, checkout)
+    return plan.changed(publications=publications, shared_cache=matrix.cache, notes=(*plan.notes, *notes))
+
+
+def _plan_publications(
     matrix: Matrix, pushed: Mapping[str, dict[str, str]], origin: str, checkout: Path
 ) -> tuple[Publication, ...]:
     """Plans the matrix's entries for the cells of a push, and raises what a service is bound to refuse.
@@ -41,11 +54,6 @@ def plan_publications(
                 advice = f"{WITHOUT_LABEL} Narrow the entry with `when`." if target.public else TELL_APART
                 raise ConfigError(f"{where}: {collision}", advice)
     return tuple(publications)
-
-
-def upload_notes(matrix: Matrix, event: Event) -> tuple[str, ...]:
-    """Returns the note for an event that people expect to publish, and that does not."""
-    return (event.why_not_a_push,) if matrix.publish and event.trigger_advice and event.why_not_a_push else ()
 
 
 def _check_for_pypi(cell_id: str, settings: CellSettings, checkout: Path, where: str) -> None:
@@ -75,7 +83,7 @@ def plan_publication(entry: Publish, cells: Mapping[str, dict[str, str]], where:
     def urls(key: str, template: str | None) -> dict[str, str]:
         filled = {cell: fill(template, values, where, (key,)) for cell, values in chosen.items() if template}
         for url in set(filled.values()) if entry.kind == "bucket" else ():
-            check_bucket_url(url, entry.endpoint, f"{where}.{key}")
+            _check_bucket_url(url, entry.endpoint, f"{where}.{key}")
         return filled
 
     commands = (
@@ -90,7 +98,7 @@ def plan_publication(entry: Publish, cells: Mapping[str, dict[str, str]], where:
     return publication
 
 
-def check_bucket_url(url: str, endpoint: str | None, where: str) -> None:
+def _check_bucket_url(url: str, endpoint: str | None, where: str) -> None:
     """Checks a bucket's URL. It runs on every event, so that a pull request finds the mistake before it is merged."""
     with _located(where):
         parse_folder(url, endpoint, {})

@@ -18,7 +18,6 @@ from wheelgrid.steps.plan.cells import expand_axes, resolve_settings, select
 from wheelgrid.steps.plan.checks import SettingsCheck
 from wheelgrid.steps.plan.gating import suites_left_out
 from wheelgrid.steps.plan.images import image_notes
-from wheelgrid.steps.plan.publications import check_bucket_url, plan_publications, upload_notes
 
 
 def make_plan(
@@ -40,8 +39,6 @@ def make_plan(
     }
     by_event = {kind: select(values, table.cells, f"{origin}: event.{kind}.cells") for kind, table in matrix.event}
     ids = by_event[event.kind]
-    if matrix.cache:
-        check_bucket_url(matrix.cache.url, matrix.cache.endpoint, f"{origin}: cache.url")
     check = SettingsCheck(snapshot, origin)
     with_version = cache(partial(_with_version, checkout))
     cells = []
@@ -52,8 +49,7 @@ def make_plan(
         left_out = suites_left_out(settings, changes, filter(None, (origin, lock_file)))
         cells.append(Cell.of(cell_id, settings, left_out))
     gated = any(suite.when_changed for cell in cells for suite in cell.settings.test.suites.values())
-    pushed = {cell_id: values[cell_id] for cell_id in by_event["push"]}
-    return Plan(
+    plan = Plan(
         event=event.kind,
         ref=event.ref,
         commit=source.commit,
@@ -67,12 +63,14 @@ def make_plan(
         notes=(
             *([f"Every suite runs: {changes.doubt}."] if gated and changes.doubt else []),
             *image_notes(cells),
-            *upload_notes(matrix, event),
         ),
-        publications=plan_publications(matrix, pushed, origin, checkout),
-        shared_cache=matrix.cache,
         image_pins=dict(image_pins),
     )
+    if not (matrix.publish or matrix.cache):
+        return plan
+    from wheelgrid.steps.plan.publications import with_uploads
+
+    return with_uploads(plan, matrix, event, {cell_id: values[cell_id] for cell_id in by_event["push"]}, checkout)
 
 
 def select_cells(ids: Sequence[str], globs: Sequence[str], event: str) -> tuple[str, ...]:
