@@ -119,9 +119,11 @@ def _bootstrap(client: Any, machine: Machine, architecture: str, tag: str, reaso
     if not shutil.which("mmdebstrap", path=machine.search_path):
         raise InfrastructureError(reason, "Install mmdebstrap, which makes the base from Debian's packages.")
     machine.emit(Notice("Making the base image from Debian's packages."))
+    # As in Debian's own image, dpkg need not sync each file: a layer is kept only once it is whole.
+    options = ("--variant=apt", f"--architectures={architecture}", "--dpkgopt=force-unsafe-io")
     with machine.cache.scratch() as scratch, (scratch / "base.tar").open("w+b") as file:
         result = machine.waiter.run(
-            ["mmdebstrap", "--variant=apt", f"--architectures={architecture}", DEBIAN_SUITE, "-"],
+            ["mmdebstrap", *options, DEBIAN_SUITE, "-"],
             env={"PATH": machine.search_path, **machine.network.proxies},
             stdout=file,
         )
