@@ -155,12 +155,16 @@ def _wrap_nvcc(workspace: Workspace[Build], wrappers: Path, home: Path, flags: l
     env["NVCC_APPEND_FLAGS"] = f"{env.get('NVCC_APPEND_FLAGS', '')} --objdir-as-tempdir".strip()
 
 
-def _write_wrapper(workspace: Workspace[Build], path: Path, real: str, flags: list[str]) -> None:
-    tools = workspace.root / "tools"
+def wrapper_command(tools: Path) -> list[str]:
+    """Returns the command that starts compiler.py, from the folder that holds this package."""
     # Collecting garbage would take a sixth of the wrapper's start, and it makes next to none.
     start = f"import gc, sys; gc.disable(); sys.path.append({str(tools)!r}); from inside.compiler import main"
-    start += "; gc.freeze(); sys.exit(main())"
-    command = [sys.executable, "-I", "-S", "-c", start, f"{tools}/compiler.json", real]
+    return [sys.executable, "-I", "-S", "-c", f"{start}; gc.freeze(); sys.exit(main())"]
+
+
+def _write_wrapper(workspace: Workspace[Build], path: Path, real: str, flags: list[str]) -> None:
+    tools = workspace.root / "tools"
+    command = [*wrapper_command(tools), f"{tools}/compiler.json", real]
     path.parent.mkdir(exist_ok=True)
     nested = f'[ -z "$WHEELGRID_IN_COMPILER" ] || exec {shlex.quote(real)} "$@"'
     path.write_text(f'#!/bin/sh\n{nested}\nexec {shlex.join(command)} "$@" {shlex.join(flags)}\n')

@@ -2,14 +2,16 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 from support.wheels import make_wheel
 
+import wheelgrid
 from wheelgrid.inside.compiler_files import LINKED, OBJECTS, SLOTS, WrapperSettings
 from wheelgrid.inside.python_bindings import write_stand_ins
+from wheelgrid.inside.toolchain import wrapper_command
 from wheelgrid.steps.build.provenance import read_compiles
 
 
@@ -57,9 +59,8 @@ class Wrapper:
         with tempfile.NamedTemporaryFile("w", dir=root, delete=False) as file:
             json.dump(settings._replace(**changed)._asdict(), file)
         program, *arguments = command.split()
-        start = "import sys; from wheelgrid.inside.compiler import main; sys.exit(main())"
-        words = [sys.executable, "-c", start, file.name, shutil.which(program) or program, *arguments]
-        return subprocess.Popen(words, cwd=self.source / cwd, env={**os.environ, **(env or {})})
+        words = [*wrapper_command(Path(wheelgrid.__file__).parent), file.name, shutil.which(program) or program]
+        return subprocess.Popen([*words, *arguments], cwd=self.source / cwd, env={**os.environ, **(env or {})})
 
 
 @pytest.fixture
