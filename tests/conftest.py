@@ -37,6 +37,11 @@ def pytest_configure(config):
         trim(HOME / "cache", 12 << 30)
 
 
+def pytest_xdist_auto_num_workers():
+    # A test often waits for a download, the Docker engine or a timeout, and its core would be idle.
+    return len(os.sched_getaffinity(0)) + 1
+
+
 def pytest_unconfigure():
     WARM.close()
 
