@@ -1,6 +1,7 @@
 """What a project's Python files import, and which distributions bring it. Nothing is run."""
 
 import ast
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
 
@@ -21,13 +22,20 @@ DISTRIBUTIONS = {name: name for name in _SAME_NAME.split()} | {
     "typing_extensions": "typing-extensions",
     "yaml": "pyyaml",
 }
+# Cells run in threads, and neither the warning filters nor Python 3.11's `ast` can be shared by two.
+_PARSING = threading.Lock()
+
+
+def parse_strictly(source: str | bytes, version: tuple[int, int] | None = None) -> ast.Module:
+    """Returns the syntax tree by that Python's grammar, and raises what `ast.parse` does."""
+    with _PARSING, warnings.catch_warnings(action="ignore"):
+        return ast.parse(source, feature_version=version)
 
 
 def parse(source: str | bytes) -> ast.Module:
     """Returns the syntax tree, which is empty for broken code: whatever runs that will report it."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(source)
+        return parse_strictly(source)
     except (SyntaxError, ValueError, RecursionError):
         return ast.Module([], [])
 

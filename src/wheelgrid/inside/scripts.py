@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from .junit import Outcome
 # How Paddle's launcher and torchrun name the first rank that failed.
 _FAILED_RANK = re.compile(r"Container rank ([0-9]+) status failed|Root Cause[\s\S]*?rank +: ([0-9]+)")
 _RUNNERS = {"main", "run", "run_tests", "globals", "locals", "vars"}
+# Python 3.11's `ast` fails in two threads at once.
+_PARSING = threading.Lock()
 
 
 def judge_script(name: str, path: Path, ran: Attempt, timeout: int) -> Outcome:
@@ -59,7 +62,7 @@ def _failed(name: str, ran: Attempt, rank: str | None, **details: object) -> Out
 
 
 def _never_calls_its_tests(path: Path) -> bool:
-    with suppress(SyntaxError, ValueError, OSError, RecursionError):
+    with _PARSING, suppress(SyntaxError, ValueError, OSError, RecursionError):
         nodes = list(ast.walk(ast.parse(path.read_bytes())))
         functions = (node for node in nodes if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)))
         tests = {function.name for function in functions if function.name.startswith("test")}

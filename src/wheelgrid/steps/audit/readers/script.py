@@ -3,12 +3,12 @@
 import ast
 import re
 import sys
-import threading
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
+
+from wheelgrid.base.imports import parse_strictly
 
 _LOADS_LIBRARIES = re.compile(
     rb"CDLL|[lL]oad_?[lL]ib|dlopen|LD_LIBRARY_PATH|load_op|load_\w{0,30}(?:lib|module)\w{0,30}\("
@@ -22,8 +22,6 @@ _MAY_DO_WITHOUT = re.compile(rb"exists|is_?file|cpp_extension")
 _FILE_NAME = re.compile(r"[\w./-]{1,200}")
 _WITH_SUFFIX = re.compile(r"\w\.(?!libs$)[A-Za-z]\w*$")
 _FORGIVES = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException", "OSError", "FileNotFoundError"}
-# Cells are audited in threads, and neither the warning filters nor Python 3.11's `ast` can be shared by two.
-_PARSING = threading.Lock()
 
 
 class Need(IntEnum):
@@ -85,8 +83,7 @@ def read_script(source: bytes, path: str, python: str | None) -> Script:
         return Script(rewires_imports=True)
     loads = bool(_LOADS_LIBRARIES.search(source))
     try:
-        with _PARSING, warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(source, feature_version=_version(python) if python and parses_like(python) else None)
+        tree = parse_strictly(source, _version(python) if python and parses_like(python) else None)
     except (SyntaxError, ValueError) as error:
         return Script(syntax_error=str(error).replace("<unknown>, ", ""), loads_libraries=loads)
     except (RecursionError, MemoryError):
