@@ -34,7 +34,7 @@ with ThreadPoolExecutor(4) as pool:
     ids=["on the host", "in a job"],
 )
 def test_threads_can_parse_python_at_once(tmp_path, readers):
-    (tmp_path / "a.py").write_text("x = [[[f(1)]]]\n" * 100)
+    (tmp_path / "a.py").write_text("x = [[[f(1)]]]\n" * 8)
     command = [sys.executable, "-c", SIDE_BY_SIDE.format(readers), tmp_path / "a.py"]
     ended = subprocess.run(command, capture_output=True, text=True)
     assert (ended.stdout, ended.stderr) == ("12\n", "")

@@ -17,9 +17,9 @@ def add_nightly(machine, folder, version):
     name = f"paddlepaddle_gpu-{version}-{tag}-{tag}-linux_x86_64.whl"
 
     def fill(entry):
-        ranks = Target(PYTHON, "x86_64", "2.36").tag_ranks()
+        target = Target(PYTHON, "x86_64", "2.36")
         links = list_wheels(machine.network, machine.network.default_index, "paddlepaddle")
-        (link,) = (link for link in links if link.pin.version == RELEASE and link.rank(ranks) is not None)
+        (link,) = (link for link in links if link.pin.version == RELEASE and target.rank(link.tags) is not None)
         _repack(download(machine, link.pin)[1], entry / name, version)
 
     folder.mkdir(parents=True, exist_ok=True)

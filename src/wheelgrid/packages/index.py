@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache
@@ -42,17 +42,27 @@ class Target:
     arch: str
     glibc: str
 
-    @cache  # noqa: B019 (a run has few targets)
-    def tag_ranks(self) -> Mapping[Tag, int]:
-        """Each tag that fits, the best fit lowest."""
-        platforms = []
-        for minor in range(int(self.glibc.split(".")[1]), 4, -1):
-            names = (f"manylinux_2_{minor}", _OLD_MANYLINUX_NAMES.get(minor))
-            platforms += [f"{name}_{self.arch}" for name in names if name]
-        platforms.append(f"linux_{self.arch}")
-        version, tag = python_version(self.python), python_tag(self.python)
-        tags = [*cpython_tags(version, [python_abi(self.python)], platforms), *compatible_tags(version, tag, platforms)]
-        return {tag: rank for rank, tag in reversed(list(enumerate(tags)))}
+    def rank(self, tags: Iterable[Tag]) -> int | None:
+        """Returns how well a wheel with these tags fits, lowest best; None if it does not."""
+        kinds, platforms = _kinds_of_tags(self.python), _platforms(self.arch, self.glibc)
+        found = ((kinds.get((t.interpreter, t.abi, t.platform == "any")), platforms.get(t.platform)) for t in tags)
+        ranks = (kind * len(platforms) + place for kind, place in found if kind is not None and place is not None)
+        return min(ranks, default=None)
+
+
+@cache
+def _kinds_of_tags(python: str) -> Mapping[tuple[str, str, bool], int]:
+    """The rank of each interpreter and ABI, for one platform and for any. It counts before the platform's."""
+    version, one = python_version(python), ["linux"]
+    tags = [*cpython_tags(version, [python_abi(python)], one), *compatible_tags(version, python_tag(python), one)]
+    return {(t.interpreter, t.abi, t.platform == "any"): rank for rank, t in reversed(list(enumerate(tags)))}
+
+
+@cache
+def _platforms(arch: str, glibc: str) -> Mapping[str, int]:
+    minors = range(int(glibc.split(".")[1]), 4, -1)
+    names = filter(None, (name for n in minors for name in (f"manylinux_2_{n}", _OLD_MANYLINUX_NAMES.get(n))))
+    return {name: rank for rank, name in enumerate([*(f"{name}_{arch}" for name in (*names, "linux")), "any"])}
 
 
 @dataclass(frozen=True)
@@ -63,10 +73,6 @@ class Link:
     tags: frozenset[Tag]
     requires_python: str | None = None
     yanked: bool = False
-
-    def rank(self, ranks: Mapping[Tag, int]) -> int | None:
-        """How well the wheel fits, lowest best; None if it does not."""
-        return min((ranks[tag] for tag in self.tags if tag in ranks), default=None)
 
 
 def filename_in(url: str) -> str:

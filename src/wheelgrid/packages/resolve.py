@@ -233,14 +233,13 @@ def _is_flat(url: str) -> bool:
 
 
 def _pin(machine: Machine, package: dict[str, Any], target: Target, scratch: Path) -> Pin:
-    ranks = target.tag_ranks()
     candidates = []
     for file in package.get("wheels") or filter(None, [package.get("archive")]):
         url = file.get("url") or (scratch / file["path"]).resolve().as_uri()
         link = link_to(url, file.get("hashes", {}).get("sha256"))
         if link and (path := local_path(url)) and path.is_relative_to(scratch / "stand-ins"):
             return link.pin.changed(url=STAND_IN)
-        if link and (rank := link.rank(ranks)) is not None:
+        if link and (rank := target.rank(link.tags)) is not None:
             candidates.append((rank, link.pin))
     if not candidates:
         raise CellError(

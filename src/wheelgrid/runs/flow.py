@@ -159,7 +159,7 @@ def plan_for_wheel(request: Request, wheel: Path) -> Planned:
         raise ConfigError(f"{wheel} does not exist.", "Check the path.")
     planned = plan_run(request)
     cells = planned.cells
-    fitting = [cell for cell in cells if tags & Target(cell.python, cell.arch, ANY_GLIBC).tag_ranks().keys()]
+    fitting = [cell for cell in cells if Target(cell.python, cell.arch, ANY_GLIBC).rank(tags) is not None]
     fitting = [cell for cell in fitting if cell.cuda in (version.local or "")] or fitting
     fitting = [
         cell for cell in fitting if cell.framework_axis and cell.framework_axis in (version.local or "")

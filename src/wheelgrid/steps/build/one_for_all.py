@@ -58,8 +58,8 @@ def _with_older_pythons(run: Run, cell: Cell) -> list[Cell]:
 
 def _serves(wheel: str, cell: Cell) -> bool:
     """Whether the cell's Python installs a wheel of this name, by a tag that is not for one Python alone."""
-    tags = parse_wheel_filename(wheel)[3] & Target(cell.python, cell.arch, ANY_GLIBC).tag_ranks().keys()
-    return any(tag.abi.startswith("abi3") or tag.interpreter.startswith("py") for tag in tags)
+    tags = (t for t in parse_wheel_filename(wheel)[3] if t.abi.startswith("abi3") or t.interpreter.startswith("py"))
+    return Target(cell.python, cell.arch, ANY_GLIBC).rank(tags) is not None
 
 
 def _last_name(run: Run, cell: Cell) -> str:

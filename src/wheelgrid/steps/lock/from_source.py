@@ -101,10 +101,10 @@ def _from_urls(texts: Iterable[str], allowed: frozenset[str]) -> Iterator[Requir
 
 def _sdists_of(machine: Machine, needs: Needs, name: str) -> list[Link]:
     """Those of the first index that has the name, for the versions that have no wheel that fits."""
-    network, ranks = machine.network, needs.target.tag_ranks()
+    network = machine.network
     for index in (*needs.indexes, network.default_index):
         if links := list_wheels(network, index, name, sdists=True):
-            served = {link.version for link in links if link.rank(ranks) is not None}
+            served = {link.version for link in links if needs.target.rank(link.tags) is not None}
             usable = (link for link in links if not link.yanked and supports(link, needs.target.python))
             return [link for link in usable if not link.tags and link.version not in served]
     return []

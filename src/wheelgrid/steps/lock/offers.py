@@ -72,12 +72,12 @@ def require_offers(links: Sequence[Link], cell: Cell, index: str) -> dict[Versio
 def wheels_for(links: Iterable[Link], cell: Cell, specifier: SpecifierSet) -> dict[Version, Pin]:
     """The best wheel of each version that fits a cell."""
     # A framework's platform tag is not held against it: there is no older wheel to fall back on.
-    ranks, cuda = Target(cell.python, cell.arch, ANY_GLIBC).tag_ranks(), cell.cuda
+    target, cuda = Target(cell.python, cell.arch, ANY_GLIBC), cell.cuda
     exact = is_exact(specifier)
     fitting = []
     for link in links:
         label = _CUDA_LABEL.fullmatch(link.version.local or "")
-        rank = link.rank(ranks)
+        rank = target.rank(link.tags)
         if rank is None or (link.yanked and not exact) or not specifier.contains(link.version, prereleases=True):
             continue
         if (label and label[1] not in (cuda, "cpu")) or not supports(link, cell.python):
