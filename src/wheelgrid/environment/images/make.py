@@ -48,7 +48,8 @@ def _build(client: Any, machine: Machine, recipe: Recipe, tag: str) -> None:
             folder, final_path = places_of(name)
             install_toolchain(machine, pins, recipe.arch, context / folder, Path(final_path))
         with (scratch / "context.tar").open("w+b") as file:
-            with tarfile.open(fileobj=file, mode="w") as archive:
+            # The default format adds a second header to each file, for the fraction of a second in its time.
+            with tarfile.TarFile(fileobj=file, mode="w", format=tarfile.GNU_FORMAT, copybufsize=1 << 20) as archive:
                 archive.add(context, ".", filter=_for_any_user)
             file.seek(0)
             lines = client.api.build(
