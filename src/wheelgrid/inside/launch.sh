@@ -14,7 +14,9 @@ try() {
     LD_LIBRARY_PATH="$prefix/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" "$python" -I -S -c "$check" 2>/dev/null || return 0
     export LD_LIBRARY_PATH="$prefix/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
   fi
-  exec "$python" -I -S -B -c "import sys; sys.path.insert(0, sys.argv[1] + '/tools'); import inside.main; inside.main.main()" "$root"
+  # Imports make many objects and no garbage.
+  imports="import gc, sys; gc.disable(); sys.path.insert(0, sys.argv[1] + '/tools'); import inside.main"
+  exec "$python" -I -S -B -c "$imports; gc.freeze(); gc.enable(); inside.main.main()" "$root"
 }
 
 if [ -n "$given" ]; then

@@ -153,6 +153,7 @@ def _search_report(steps: Steps, source: str) -> str:
 
 
 def _size(name: str) -> int | None:
-    with suppress(OSError):
+    try:
         return os.stat(name).st_size
-    return None
+    except OSError:
+        return None

@@ -52,12 +52,11 @@ def send(pid: int, number: int) -> None:
 def living_descendants(ancestor: int) -> list[int]:
     """The ids of all processes below this one, zombies aside."""
     children: dict[int, list[int]] = {}
-    for folder in Path("/proc").iterdir():
-        if folder.name.isdigit():
-            with suppress(OSError, ValueError):
-                state, parent = (folder / "stat").read_bytes().rpartition(b")")[2].split()[:2]
-                if state != b"Z":
-                    children.setdefault(int(parent), []).append(int(folder.name))
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            state, parent = file.read().rpartition(b")")[2].split()[:2]
+            if state != b"Z":
+                children.setdefault(int(parent), []).append(int(pid))
     found = list(children.get(ancestor, ()))
     for pid in found:
         found += children.get(pid, ())

@@ -28,8 +28,9 @@ _log = logging.getLogger(__name__)
 _INHERITED = ("PATH", "LD_LIBRARY_PATH")
 _PACKAGE_DATABASES = ("/var/lib/dpkg/status", "/var/lib/rpm", "/var/lib/pacman/local")
 _DESCRIBE_PYTHON = (
-    "import os, sys, sysconfig, venv, ctypes;"
+    "import os, sys, sysconfig, _ctypes;"
     "assert os.path.exists(sysconfig.get_path('include') + '/Python.h');"
+    "assert os.path.isdir(sysconfig.get_path('stdlib') + '/venv');"
     "print('%d.%d' % sys.version_info[:2] + sys.abiflags, sys.implementation.name, os.path.realpath(sys.executable))"
 )
 
