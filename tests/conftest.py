@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import subprocess
@@ -53,6 +54,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
     # These all go to the first worker, so that the others need not wait while it makes the default image.
     items.sort(key=lambda item: "engine" not in item.fixturenames and "docker_project" not in item.name)
+
+
+def pytest_collection_finish():
+    # Every full collection would otherwise walk all that the tests' modules have imported.
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -44,7 +44,8 @@ def test_the_default_matrix_builds_and_tests_a_cell_and_names_a_compile_error(op
     # Paddle's builder swallows this error, says "is compiled", and dies at the link.
     kernel = ops.root / "ops/csrc/swiglu.cu"
     kernel.write_text("int broken = no_such_name;\n" + kernel.read_text())
-    failed = ops.wheelgrid("build", "-m", "matrices/ops.toml", "--cell", CELL, code=1)
+    locked = ("--lock", result.folder / "lock.json")
+    failed = ops.wheelgrid("build", "-m", "matrices/ops.toml", "--cell", CELL, *locked, code=1)
     assert re.match(r"ops/csrc/swiglu\.cu[:(]1\b.*no_such_name", failed.cause())
     assert "swiglu.cu.o is compiled" in failed.log("build")
 

@@ -154,7 +154,14 @@ def test_the_look_alike_goes_through_pull_requests_and_pushes(fleet, strangers_i
 
     with BosServer() as bos, IndexServer(tmp_path / "index") as index:
         base = fleet.write({"wheelgrid.toml": local_matrix(strangers_image, index.url, bos, refreshed)}).commit()
-        fleet.edit(ranks, "total.item(), 9)", "total.item(), 9 + dist.get_rank())").commit()
+        pinned = fleet.wheelgrid("lock", "--event", "pr", "--base", base).read("lock.json")["cells"][CELL]
+        assert pinned["framework"]["version"] == f"{PINS[0]}+{COMMIT}"
+
+        fleet.edit(ranks, "total.item(), 9)", "total.item(), 9 + dist.get_rank())")
+        if not THOROUGH:
+            # A second Paddle would be another gigabyte to unpack.
+            fleet.edit("pyproject.toml", *PINS)
+        fleet.commit()
         broken = run("--event", "pr", "--base", base, code=1)
         assert counts(broken) == [(2, 0), (0, 1)]
         assert broken.cause().startswith(f"{ranks} failed on rank 1\n{ranks}:14: AssertionError: 9 != 10")

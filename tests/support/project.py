@@ -25,7 +25,7 @@ PUSH = ("--event", "push", "--ref", "refs/heads/main")
 
 def git(folder, *arguments):
     identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid", "-c", "protocol.file.allow=always"]
-    command = ["git", *identity, "-C", str(folder), *map(str, arguments)]
+    command = ["git", *identity, "-c", "maintenance.auto=false", "-C", str(folder), *map(str, arguments)]
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
 
 
