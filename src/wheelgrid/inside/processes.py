@@ -52,11 +52,11 @@ def send(pid: int, number: int) -> None:
 def living_descendants(ancestor: int) -> list[int]:
     """The ids of all processes below this one, zombies aside."""
     children: dict[int, list[int]] = {}
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError, ValueError), open(f"/proc/{name}/stat", "rb", buffering=0) as file:
             state, parent = file.read().rpartition(b")")[2].split()[:2]
             if state != b"Z":
-                children.setdefault(int(parent), []).append(int(pid))
+                children.setdefault(int(parent), []).append(int(name))
     found = list(children.get(ancestor, ()))
     for pid in found:
         found += children.get(pid, ())
