@@ -149,6 +149,9 @@ def test_only_the_machines_faults_are_retried(project, tmp_path):
 def test_a_cache_in_a_path_with_spaces_and_accents_works(cuda_project, tmp_path):
     cuda_project.wheelgrid("run", env={"WHEELGRID_CACHE": str(tmp_path / "mön cache")}, folder=tmp_path / "mön run")
     assert list(tmp_path.glob("mön cache/open/wheels/*/*.whl"))
+    # The cache was empty, so this run has byte-compiled what the framework, a build and pytest import, early or late.
+    for package, module in (("tinyfw", "__init__"), ("setuptools/command", "bdist_wheel"), ("_pytest", "junitxml")):
+        assert list(tmp_path.glob(f"mön cache/open/unpacked/*/site/{package}/__pycache__/{module}.*.pyc"))
 
 
 def test_a_build_that_hangs_is_stopped_and_what_was_running_is_named(project):
