@@ -4,7 +4,6 @@ Each run of the cell follows a new commit that changes no source, so it links, a
 """
 
 import argparse
-import os
 import statistics
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from pathlib import Path
 from bench import Bench
 from subjects import SUBJECTS
 
-PLAN = ("plan", "--event=local", "--matrix=matrices/ops.toml")
+PLAN = ("plan", "--event=local")
 RUN = ("run", "--runtime=docker", "--event=local", "--cell=cu130-py312-x86_64")
 
 
@@ -25,9 +24,8 @@ def timed(command: list[str], checkout: Path, env: dict[str, str]) -> float:
     return time.monotonic() - started
 
 
-def compare_plans(programs: dict[str, list[str]], folder: Path, repeats: int) -> None:
-    checkout, env = Path(__file__).parents[1], {**os.environ, "WHEELGRID_CACHE": str(folder / "cache-plans")}
-    env.pop("WHEELGRID_RUN", None)
+def compare_plans(programs: dict[str, list[str]], bench: Bench, repeats: int) -> None:
+    checkout, env = bench.checkout, bench.env
     rounds = [[timed([*program, *PLAN], checkout, env) for program in programs.values()] for _ in range(repeats)]
     this, other = map(statistics.median, zip(*rounds, strict=True))
     print(f"plan   median {this:.3f} s against {other:.3f} s: {this / other:.2f}", flush=True)
@@ -42,9 +40,9 @@ def main() -> None:
     programs = {"this": [str(Path(sys.executable).with_name("wheelgrid"))], "other": [arguments.other]}
     seconds: dict[str, list[float]] = {name: [] for name in programs}
     with tempfile.TemporaryDirectory(prefix="wheelgrid-bench-") as folder:
-        compare_plans(programs, Path(folder), arguments.plans)
         bench = Bench(Path(folder), SUBJECTS["ops"])
         bench.prepare()
+        compare_plans(programs, bench, arguments.plans)
         for _ in range(arguments.repeats + 1):
             bench.commit()
             for name, program in programs.items():
