@@ -48,17 +48,12 @@ def pytest_unconfigure():
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
+def pytest_collection_modifyitems(items):
     for item in items:
         if {"package_index", "engine", "cuda_home", "tool"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
     # These all go to the first worker, so that the others need not wait while it makes the default image.
     items.sort(key=lambda item: "engine" not in item.fixturenames and "docker_project" not in item.name)
-    # Idle workers steal from the end of a share. From the start of the second, Ray's tests all use one cluster.
-    ray = [item for item in items if "hosts" in item.fixturenames]
-    rest = [item for item in items if item not in ray]
-    second = len(items) // getattr(config, "workerinput", {}).get("workercount", 1)
-    items[:] = [*rest[:second], *ray, *rest[second:]]
 
 
 def pytest_collection_finish():
