@@ -1,4 +1,4 @@
-"""tests/formats/N holds the JSON files of a real run in format N. Every later release must open them whole."""
+"""tests/formats/N holds the JSON files of a real run by the N-th release. Every later release must open them whole."""
 
 import json
 import shutil
@@ -22,17 +22,16 @@ def holds(newer, older):
     return newer == older
 
 
-@pytest.mark.parametrize(
-    "path", sorted((FORMATS / "1").rglob("*.json")), ids=lambda path: str(path.relative_to(FORMATS))
-)
+@pytest.mark.parametrize("path", sorted(FORMATS.glob("?/**/*.json")), ids=lambda path: str(path.relative_to(FORMATS)))
 def test_no_stored_value_is_lost(path):
     assert holds(json.loads(KINDS[path.name].read(path).to_json()), json.loads(path.read_text()))
 
 
-def test_a_stored_run_gives_its_own_summary_again(tmp_path):
-    folder = RunFolder(shutil.copytree(FORMATS / "1", tmp_path / "run"))
+@pytest.mark.parametrize("release", ["1", "2"])
+def test_a_stored_run_gives_its_own_summary_again(tmp_path, release):
+    folder = RunFolder(shutil.copytree(FORMATS / release, tmp_path / "run"))
     summary = folder.summarize(folder.read_plan())
-    assert summary == RunSummary.read(FORMATS / "1" / "run.json")
+    assert summary == RunSummary.read(FORMATS / release / "run.json")
     assert [cell.status for cell in summary.cells] == ["passed", "failed"]
 
 

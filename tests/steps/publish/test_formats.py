@@ -1,4 +1,4 @@
-"""An index with an alias, and a shared cache, as release 0.1 published them from a hand-made run folder."""
+"""An index with an alias, and a shared cache, as each release published them."""
 
 import pytest
 from steps.publish.runs import CELL, QUICK, commit, make_run, wheel_name
@@ -14,14 +14,18 @@ WHEEL = FORMATS / "index-1/simple/demo-ops" / wheel_name()
 SETTINGS = {"package": {"inputs": ["ops/"]}, "build": {"gpu-archs": ["9.0"]}}
 
 
+def fill(server, folder, root=""):
+    for path in filter(lambda path: path.is_file(), (FORMATS / folder).rglob("*")):
+        key = f"{root}{path.relative_to(FORMATS / folder)}"
+        for name in {key, key.removesuffix("index.html")}:
+            server.store(name, path.read_bytes())
+
+
 @pytest.fixture
 def frozen(server, checkout):
     """The published record. The bucket holds what it held then, and the checkout is at its commit."""
-    for folder, root in [("index-1", ""), ("cache-1", "cache/")]:
-        for path in filter(lambda path: path.is_file(), (FORMATS / folder).rglob("*")):
-            key = f"{root}{path.relative_to(FORMATS / folder)}"
-            for name in {key, key.removesuffix("index.html")}:
-                server.store(name, path.read_bytes())
+    fill(server, "index-1")
+    fill(server, "cache-1", "cache/")
     record = CellRecord.read(WHEEL.with_name(f"{WHEEL.name}.cell.json"))
     assert commit(checkout, files={"ops/kernel.cu": "1"}) == record.commit
     return record
@@ -66,3 +70,17 @@ def test_a_rebuild_is_judged_by_the_old_record_its_lock_and_git(frozen, checkout
     commit(checkout, 1_700_000_200, {"ops/kernel.cu": "2"})
     with pytest.raises(PublishRefusedError, match=r"differ: package\.inputs\."):
         publish()
+
+
+def test_what_the_second_release_published_is_carried_on(checkout, place, server, tmp_path):
+    fill(server, "2-bucket")
+    (stored,) = FORMATS.glob("2-bucket/simple/tiny/*.cell.json")
+    record = CellRecord.read(stored)
+    commit(checkout, record.source.commit_time + 100)
+    run = make_run(checkout, place, "2.0", cells=[record.id], package="tiny", latest="latest/", cache=True)
+    assert run.cache.fetch_wheel(record.wheel.key, tmp_path / "cached") == record.wheel
+    assert run.cache.fetch_objects(record.id, tmp_path / "objects.tar")
+    assert whole_wheels(place, "latest/tiny/") == {record.wheel.name}
+    run.publish()
+    assert whole_wheels(place, "simple/tiny/") == {record.wheel.name, run.wheel.name}
+    assert whole_wheels(place, "latest/tiny/") == {run.wheel.name}
