@@ -8,7 +8,7 @@ SIDE_BY_SIDE = """
 import gc, pathlib, sys, time
 from concurrent.futures import ThreadPoolExecutor
 from wheelgrid.base.imports import parse
-from wheelgrid.inside.scripts import _never_calls_its_tests
+from wheelgrid.inside.test.scripts import _never_calls_its_tests
 from wheelgrid.steps.audit.readers.script import read_script
 
 path = pathlib.Path(sys.argv[1])

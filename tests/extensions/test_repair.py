@@ -12,7 +12,7 @@ from support.wheels import make_wheel
 from wheelgrid.environment.images.recipe import read_pins
 from wheelgrid.environment.images.toolchains import cached_toolchain
 from wheelgrid.environment.venv import unpack
-from wheelgrid.inside.repair import repair
+from wheelgrid.inside.build.repair import repair
 from wheelgrid.inside.workspace import ProblemError
 from wheelgrid.model.axes import python_abi
 

@@ -7,7 +7,7 @@ from support.project import PUSH, PYTHON
 
 from wheelgrid.environment.images.make import default_image
 from wheelgrid.environment.images.recipe import default_recipe
-from wheelgrid.inside.gpu_probe import PTX
+from wheelgrid.inside.test.gpu_probe import PTX
 from wheelgrid.machine.gpus import Gpu
 from wheelgrid.machine.host import has_emulator
 from wheelgrid.setup import host_checks

@@ -19,9 +19,9 @@ from wheelgrid.environment.context import Run
 from wheelgrid.environment.runtime.job import Ended, Launch, Mount, Runtime, Site
 from wheelgrid.environment.unpacked import obtain_unpacked
 from wheelgrid.environment.venv import assemble, site_of, unpack
-from wheelgrid.inside.build_tasks import CompileBytecode
+from wheelgrid.inside.build.tasks import CompileBytecode
 from wheelgrid.inside.job import Job, LockedFramework, Task
-from wheelgrid.inside.test_tasks import OnGpus
+from wheelgrid.inside.test.tasks import OnGpus
 from wheelgrid.machine.cache.store import seal
 from wheelgrid.machine.gpus import Gpu
 from wheelgrid.machine.steplog import StepLog

@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Union, get_args
 
-from .build_tasks import Build, CompileBytecode, PrintVersion
-from .test_tasks import ImportAsUser, ProbeGpu, RunSuite
+from .build.tasks import Build, CompileBytecode, PrintVersion
+from .test.tasks import ImportAsUser, ProbeGpu, RunSuite
 
 Task = Union[CompileBytecode, PrintVersion, Build, ImportAsUser, RunSuite, ProbeGpu]
 _TASKS = {kind.__name__: kind for kind in get_args(Task)}

@@ -8,20 +8,20 @@ import os
 import sys
 from pathlib import Path
 
-from .build_tasks import Build, CompileBytecode, PrintVersion
+from .build.tasks import Build, CompileBytecode, PrintVersion
 from .job import Job
 from .processes import adopt_orphans, end_descendants, end_with_caller
-from .test_tasks import ImportAsUser, ProbeGpu, RunSuite
+from .test.tasks import ImportAsUser, ProbeGpu, RunSuite
 from .workspace import ProblemError, Workspace
 
 # By name, since an image's Python has no bytecode for these modules and a job needs only one.
 TASKS = {
-    CompileBytecode: ("building", "compile_bytecode"),
-    PrintVersion: ("building", "run_version_command"),
-    Build: ("building", "build"),
-    ImportAsUser: ("preflight", "import_as_user"),
-    RunSuite: ("testing", "run_suite"),
-    ProbeGpu: ("gpu_probe", "run_kernel"),
+    CompileBytecode: ("build.building", "compile_bytecode"),
+    PrintVersion: ("build.building", "run_version_command"),
+    Build: ("build.building", "build"),
+    ImportAsUser: ("test.preflight", "import_as_user"),
+    RunSuite: ("test.suite", "run_suite"),
+    ProbeGpu: ("test.gpu_probe", "run_kernel"),
 }
 
 

@@ -11,7 +11,7 @@ from wheelgrid.environment.runtime.host import HostRuntime
 from wheelgrid.environment.runtime.job import Launch, Runtime, Site
 from wheelgrid.environment.workdir import run_job
 from wheelgrid.inside.job import Job
-from wheelgrid.inside.test_tasks import ProbeGpu
+from wheelgrid.inside.test.tasks import ProbeGpu
 from wheelgrid.machine.gpus import CUDA_VARIABLES, Gpu, lease, visible_as
 from wheelgrid.machine.host import Machine, host_arch
 from wheelgrid.machine.steplog import StepLog

@@ -9,9 +9,9 @@ import pytest
 from support.wheels import make_wheel
 
 import wheelgrid
-from wheelgrid.inside.compiler_files import LINKED, OBJECTS, SLOTS, WrapperSettings
-from wheelgrid.inside.python_bindings import write_stand_ins
-from wheelgrid.inside.toolchain import wrapper_command
+from wheelgrid.inside.build.toolchain import wrapper_command
+from wheelgrid.inside.compiler.files import LINKED, OBJECTS, SLOTS, WrapperSettings
+from wheelgrid.inside.compiler.python_bindings import write_stand_ins
 from wheelgrid.steps.build.provenance import read_compiles
 
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from support.wheels import make_framework, sha256
 
-from wheelgrid.inside.driver_stub import offer_driver_stub
+from wheelgrid.inside.build.driver_stub import offer_driver_stub
 
 pytestmark = pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="this host has a driver")
 CALLS_THE_DRIVER = "int cuInit(unsigned);\nint start(void) { return cuInit(0); }\n"

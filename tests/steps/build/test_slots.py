@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from wheelgrid.inside import slots
-from wheelgrid.inside.compiler_files import WrapperSettings
-from wheelgrid.inside.slots import Slots
+from wheelgrid.inside.compiler import slots
+from wheelgrid.inside.compiler.files import WrapperSettings
+from wheelgrid.inside.compiler.slots import Slots
 
 GB = 1 << 30
 

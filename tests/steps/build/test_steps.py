@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from wheelgrid.inside.toolchain import _write_wrapper
+from wheelgrid.inside.build.toolchain import _write_wrapper
 
 # For a longer search: COLD_BUILD_EDITS=200 COLD_BUILD_SEED=7 pytest -k random_edits
 EDITS = int(os.environ.get("COLD_BUILD_EDITS", "7"))

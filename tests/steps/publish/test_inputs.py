@@ -147,7 +147,7 @@ def test_a_push_that_changes_only_a_note_uploads_nothing_after_an_upgrade(projec
 
     for name in ("src/wheelgrid", "images"):
         shutil.copytree(REPOSITORY / name, upgraded / name)
-    with (upgraded / "src/wheelgrid/inside/building.py").open("a") as file:
+    with (upgraded / "src/wheelgrid/inside/build/building.py").open("a") as file:
         file.write("# A later release.\n")
     project.write({"NOTES": ""}).configure(build={"timeout": 999}).commit()
     env = {"PYTHONPATH": str(upgraded / "src"), "HUB_TOKEN": "the second secret"}

@@ -11,8 +11,8 @@ from wheelgrid.base.errors import CellError, OutOfMemoryError
 from wheelgrid.base.files import replacing
 from wheelgrid.environment.context import Run
 from wheelgrid.environment.runtime.job import Mount
-from wheelgrid.inside.build_tasks import Build
-from wheelgrid.inside.compiler_files import EARLIER_OBJECTS, OBJECTS, SLOTS, USED_OBJECTS, Compile
+from wheelgrid.inside.build.tasks import Build
+from wheelgrid.inside.compiler.files import EARLIER_OBJECTS, OBJECTS, SLOTS, USED_OBJECTS, Compile
 from wheelgrid.machine.progress import Notice
 from wheelgrid.model.compiles import COMPILE_RULES, CompiledFile
 from wheelgrid.model.records import BuiltWheel, Cell

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from wheelgrid.base.words import listing
-from wheelgrid.inside.compiler_files import COMPILES, LINKED, Compile
+from wheelgrid.inside.compiler.files import COMPILES, LINKED, Compile
 from wheelgrid.model.findings import Finding, finding
 
 # Build systems compile these to learn about the compiler; they are not the package's files.

@@ -17,7 +17,7 @@ from wheelgrid.environment.images.recipe import (
 )
 from wheelgrid.environment.runtime.job import Site
 from wheelgrid.environment.workdir import Work, WorkDir, open_workdir, site_for
-from wheelgrid.inside.build_tasks import Build, PrintVersion
+from wheelgrid.inside.build.tasks import Build, PrintVersion
 from wheelgrid.machine.progress import Notice
 from wheelgrid.machine.steplog import StepLog
 from wheelgrid.model.axes import cuda_version, gpu_targets

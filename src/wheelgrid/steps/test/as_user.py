@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from wheelgrid.base.errors import CellError
 from wheelgrid.base.words import listing
 from wheelgrid.environment.workdir import Work, WorkDir
-from wheelgrid.inside.test_tasks import ImportAsUser, RunSuite
+from wheelgrid.inside.test.tasks import ImportAsUser, RunSuite
 from wheelgrid.model.frameworks import framework_named
 from wheelgrid.model.waivers import waived_globs
 

@@ -13,7 +13,7 @@ from wheelgrid.base.files import write_atomically
 from wheelgrid.base.globs import member_matches
 from wheelgrid.causes import explain_text
 from wheelgrid.environment.workdir import Work, WorkDir
-from wheelgrid.inside.test_tasks import RunSuite
+from wheelgrid.inside.test.tasks import RunSuite
 from wheelgrid.machine.gpus import CUDA_VARIABLES, Gpu, lease, visible_as
 from wheelgrid.model.axes import cuda_major, target_runs_on
 from wheelgrid.model.config.settings import Suite
@@ -44,7 +44,7 @@ class SuiteRun:
 
 
 class _Report(Value):
-    """What `inside.testing.run_suite` returns."""
+    """What `inside.test.suite.run_suite` returns."""
 
     outcomes: list[CaseResult]
     problems: list[str]

@@ -14,8 +14,8 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from .compile_command import COMPILE_FLAGS, option_files, output_of
-from .compiler_files import COMPILES, LINKED, Compile, WrapperSettings
+from .command import COMPILE_FLAGS, option_files, output_of
+from .files import COMPILES, LINKED, Compile, WrapperSettings
 
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".c++", ".C", ".cu")
 _ARCHITECTURE_FLAG = re.compile(r"(-gencode|--generate-code|-arch|--gpu-architecture)(=.*)?")

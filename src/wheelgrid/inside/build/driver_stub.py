@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from .workspace import Workspace
+from ..workspace import Workspace
 
 _PLACES = ("lib64/stubs", "lib/stubs", "targets/*/lib/stubs", "lib/*-linux-gnu/stubs")
 _CUDA_ERROR_STUB_LIBRARY = 34

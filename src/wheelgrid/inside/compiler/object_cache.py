@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import python_bindings
-from .compile_command import is_plain, output_of, without_unused, write_dependency_file
-from .compile_steps import Steps, steps_of
-from .compiler_files import Compile, WrapperSettings
+from .command import is_plain, output_of, without_unused, write_dependency_file
+from .files import Compile, WrapperSettings
 from .manifest import Manifest
 from .preprocessed import Preprocessed, describe_tools, digests_of, preprocess
 from .python_bindings import Parts
 from .slots import Slots
 from .step_runner import DETAILS, run_steps, spelled
-from .step_store import Store, digest
+from .steps import Steps, steps_of
+from .store import Store, digest
 
 # As gcc, clang and nvcc report a mistake in the source. Anything else, such as a kill, says nothing about it.
 _SOURCE_ERROR = re.compile(rb"(:[0-9]+|\([0-9]+\)): (fatal |catastrophic )?error")

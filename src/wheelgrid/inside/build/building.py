@@ -9,11 +9,11 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from .build_tasks import Build, CompileBytecode, PrintVersion
+from ..workspace import ProblemError, Result, Workspace, say, shell_arguments
 from .driver_stub import offer_driver_stub
+from .tasks import Build, CompileBytecode, PrintVersion
 from .time_limit import time_limit
 from .toolchain import wrap_compilers
-from .workspace import ProblemError, Result, Workspace, say, shell_arguments
 
 _SECONDS_FOR_BYTECODE = 300
 _CALL_BACKEND = """\

@@ -12,11 +12,11 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from .build_tasks import Build
-from .compiler_files import LINKED, SLOTS, WrapperSettings
+from ..compiler.files import LINKED, SLOTS, WrapperSettings
+from ..compiler.python_bindings import write_stand_ins
+from ..workspace import ProblemError, Workspace
 from .driver_stub import offer_driver_stub
-from .python_bindings import write_stand_ins
-from .workspace import ProblemError, Workspace
+from .tasks import Build
 
 _TOOLS = ("cc", "gcc", "c++", "g++", "clang", "clang++")
 # Libraries that stand apart from the compiler, so that they may come from another release.
@@ -158,7 +158,7 @@ def _wrap_nvcc(workspace: Workspace[Build], wrappers: Path, home: Path, flags: l
 def wrapper_command(tools: Path) -> list[str]:
     """Returns the command that starts compiler.py, from the folder that holds this package."""
     # Collecting garbage would take a sixth of the wrapper's start, and it makes next to none.
-    start = f"import gc, sys; gc.disable(); sys.path.append({str(tools)!r}); from inside.compiler import main"
+    start = f"import gc, sys; gc.disable(); sys.path.append({str(tools)!r}); from inside.compiler.main import main"
     return [sys.executable, "-I", "-S", "-c", f"{start}; gc.freeze(); sys.exit(main())"]
 
 

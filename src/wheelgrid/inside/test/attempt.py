@@ -17,11 +17,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..injected.witness import GPU_USED
+from ..processes import end_descendants, living_descendants, send
+from ..workspace import Workspace, say
 from .junit import JunitFiles, Outcome
-from .processes import end_descendants, living_descendants, send
-from .test_tasks import RunSuite
-from .witness import GPU_USED
-from .workspace import Workspace, say
+from .tasks import RunSuite
 
 Event = dict[str, Any]
 NO_TESTS_COLLECTED = 5

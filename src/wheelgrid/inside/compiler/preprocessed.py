@@ -11,12 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from .compile_command import option_files
-from .compile_steps import Step, Steps, in_build_folder
-from .compiler_files import WrapperSettings
+from .command import option_files
+from .files import WrapperSettings
 from .python_bindings import Parts, cut
 from .slots import Slots
-from .step_store import digest
+from .steps import Step, Steps, in_build_folder
+from .store import digest
 
 _ENTERS = re.compile(rb'\n# 1 "(.*)" 1')
 # The preprocessor does not see a file that only the assembler opens.

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ..workspace import Workspace, say, shell_arguments
 from .attempt import NO_TESTS_COLLECTED, Attempt, attempt
 from .junit import KEEP_EACH_REPORT, Outcome
 from .scripts import judge_script
-from .test_tasks import RunSuite
-from .workspace import Workspace, say, shell_arguments
+from .tasks import RunSuite
 
 
 @dataclass

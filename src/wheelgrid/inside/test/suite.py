@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from ..workspace import ProblemError, Result, Workspace
 from .attempt import NO_TESTS_COLLECTED, attempt
 from .batch import Batch, pytest_command, pytest_options, run_batch, variables
 from .coverage_data import combine_coverage, start_coverage
 from .preflight import check_driver, check_imports
-from .test_tasks import RunSuite
-from .workspace import ProblemError, Result, Workspace
+from .tasks import RunSuite
 
 _USUAL_NAME = re.compile(r"(^|/)(test_[^/]*|[^/]*_test)\.py$")
 _CODE = re.compile(r"\.(py|so[.0-9]*)$")
@@ -121,7 +121,7 @@ def _expand(workspace: Workspace[RunSuite]) -> list[str]:
 
 
 def _install_helpers(workspace: Workspace[RunSuite]) -> None:
-    task, here = workspace.task, Path(__file__).parent
+    task, here = workspace.task, Path(__file__).parents[1] / "injected"
     shutil.copy(here / "pytest_plugin.py", workspace.site / "wheelgrid_pytest.py")
     shutil.copy(here / "import_guard.py", workspace.site / "wheelgrid_import_guard.py")
     shutil.copy(here / "witness.py", workspace.site / "wheelgrid_witness.py")

@@ -6,9 +6,9 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from ..workspace import ProblemError, Result, Workspace
 from .preflight import check_driver
-from .test_tasks import ProbeGpu
-from .workspace import ProblemError, Result, Workspace
+from .tasks import ProbeGpu
 
 _SOURCE = 'extern "C" __global__ void squares(unsigned *out) { out[threadIdx.x] = threadIdx.x * threadIdx.x; }\n'
 # The same kernel, for the driver to compile where there is no nvcc.

@@ -13,7 +13,7 @@ from importlib.metadata import Distribution
 from pathlib import Path
 from typing import Any
 
-from .workspace import ProblemError, Workspace, say
+from ..workspace import ProblemError, Workspace, say
 
 _DRIVER = ("libcuda.so*", "libnvidia-*.so*", "libnvcuvid.so*", "libnvoptix.so*")
 # NVIDIA's distributions that are not named as their libraries begin.

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .compile_command import to_preprocess, without, without_dependency_flags
+from .command import to_preprocess, without, without_dependency_flags
 
 _DEVICE_TOOLS = ("cudafe++", "cicc", "ptxas", "fatbinary")
 # Their values only go into an #include of the output.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import subprocess
 
-from .test_tasks import RunSuite
-from .workspace import Workspace
+from ..workspace import Workspace
+from .tasks import RunSuite
 
 # coverage.py reads the project's settings, in whichever file they are, and those that apply here are written out again.
 _WRITE_SETTINGS = """\

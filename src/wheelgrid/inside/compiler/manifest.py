@@ -18,11 +18,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from .compile_command import without
-from .compile_steps import Steps
-from .compiler_files import WrapperSettings
+from .command import without
+from .files import WrapperSettings
 from .preprocessed import digests_of
-from .step_store import Store, digest
+from .steps import Steps
+from .store import Store, digest
 
 # They come and go while a build runs. nvcc names its temporary files after the object.
 _NO_HEADER = re.compile(r"\.(o|so)(\.|$)|\.(a|d|pyc)$|^\.(git|ninja_\w+)$")

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .processes import end_descendants, living_descendants
-from .workspace import ProblemError
+from ..processes import end_descendants, living_descendants
+from ..workspace import ProblemError
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from .compiler_files import SLOTS, WrapperSettings
+from .files import SLOTS, WrapperSettings
 
 _SHARE = 256 << 20
 # Where the bytes lie. A waiting process marks the byte of its rank in the queue.

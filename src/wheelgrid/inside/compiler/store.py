@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .compiler_files import EARLIER_OBJECTS, OBJECTS, USED_OBJECTS
+from .files import EARLIER_OBJECTS, OBJECTS, USED_OBJECTS
 from .slots import lock
 
 Entry = Mapping[str, bytes]

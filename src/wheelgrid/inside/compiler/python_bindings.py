@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from .step_store import digest
+from .store import digest
 
 STAND_INS = "tools/no-bindings"
 _HEADERS = ("torch/python.h", "paddle/utils/pybind.h")

@@ -8,8 +8,8 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from .test_tasks import Import, ImportAsUser, OnGpus
-from .workspace import ProblemError, Result, Workspace, say
+from ..workspace import ProblemError, Result, Workspace, say
+from .tasks import Import, ImportAsUser, OnGpus
 
 _ASK_DRIVER = """\
 import ctypes

@@ -10,9 +10,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from .compile_steps import Step, Steps
 from .slots import Slots
-from .step_store import Store, digest
+from .steps import Step, Steps
+from .store import Store, digest
 
 # How much of its files' paths a step wrote into them, and so must be part of its key. Each Python has another folder,
 # in which ninja also works, and another list of architectures gives other names.

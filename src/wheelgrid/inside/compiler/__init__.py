@@ -1,0 +1,1 @@
+"""The wrapper in front of each compiler, and its cache."""

@@ -1,0 +1,1 @@
+"""What is loaded into the user's own Python during a suite."""

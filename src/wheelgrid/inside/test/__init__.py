@@ -1,0 +1,1 @@
+"""Running a suite, reading its reports, and the checks of the GPU."""
