@@ -74,6 +74,8 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
         arguments.tests += rest
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}; see `wheelgrid {arguments.command} --help`")
+    if getattr(arguments, "import_only", False) and arguments.no_test:
+        parser.error("--no-test ends before the import and --import-only after it; give one of them")
     return arguments
 
 
@@ -114,6 +116,7 @@ def _request(
         merge_from=tuple(given.get("merge_from") or ()),
         executor=given.get("executor", "local"),
         emulate=given.get("emulate", False),
+        import_only=given.get("import_only", False),
         reuse=not given.get("no_cache"),
         **{name: given[name] for name in same_name if name in given},
     )

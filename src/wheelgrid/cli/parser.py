@@ -69,7 +69,13 @@ COMMANDS: dict[str, tuple[str, str, dict[str, dict[str, Any]]]] = {
     "run": (
         "the whole flow for this event: plan, lock, build, audit, test, and on a push, publish",
         "--cell 'cu130-*' --runtime host",
-        {**_CELLS, **_FAILED, **_BLAME, "--no-test": _switch("end after the audit")},
+        {
+            **_CELLS,
+            **_FAILED,
+            **_BLAME,
+            "--no-test": _switch("end after the audit"),
+            "--import-only": _switch("end after importing the wheel as a user; needs no tests and no GPU"),
+        },
     ),
     "plan": ("list the cells and suites that would run", "--event pr --base origin/main", _FROM),
     "lock": ("choose the framework, packages and images, once", "--run-dir run", {**_FROM, **_LOCK}),

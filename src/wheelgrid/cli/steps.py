@@ -22,7 +22,7 @@ def run(arguments: Namespace, request: Request, screen: Screen) -> int:
     """Takes a run from its plan to its upload."""
     planned = flow.plan_for_failed(request) if arguments.failed else plan_run(request)
     publishing.check_before_building(planned.plan, planned.event, planned.machine.transfer_environ)
-    _warn_if_short_of_publishing(planned, tested=not arguments.no_test)
+    _warn_if_short_of_publishing(planned, tested=not (arguments.no_test or arguments.import_only))
     outcome = _shown(arguments, screen, flow.build(planned, then_test=not arguments.no_test))
     answer = outcome_as_json(outcome)
     if reason := why_no_upload(planned.plan, planned.event):

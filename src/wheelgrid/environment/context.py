@@ -16,6 +16,8 @@ class Options:
     # False turns off every kind of reuse of compiled code.
     reuse: bool = True
     reuse_wheels: bool = True
+    # The test step ends after the import as a user.
+    import_only: bool = False
     # Tests to narrow the run to.
     only_tests: tuple[str, ...] = ()
     # The step whose environment to open, in place of running it.

@@ -288,6 +288,8 @@ class CellRecord(Document):
     # All that the wheel and the framework require, resolved under each suite's locked packages.
     dependencies: dict[str, tuple[Pin, ...]] = {}
     audit: AuditResult | None = None
+    # The test step was asked only to import the wheel, so a replay does no more.
+    import_only: bool = False
     tests: TestCounts = Field(default_factory=TestCounts)
     suites: dict[str, SuiteResult] = {}
     suites_not_run: tuple[str, ...] = ()

@@ -86,7 +86,7 @@ def test_cell(run: Run, cell: Cell, record: CellRecord) -> CellRecord:
         build_dependencies(run, cell, log)
         return test_wheel(run, cell, now, framework, log)
 
-    return _do_step(run, before_tests(record), "test", test)
+    return _do_step(run, before_tests(record).changed(import_only=run.options.import_only), "test", test)
 
 
 def before_tests(record: CellRecord) -> CellRecord:

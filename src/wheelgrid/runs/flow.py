@@ -115,9 +115,18 @@ def build(planned: Planned, *, then_test: bool, options: Options | None = None) 
     def first_task(cell: Cell, record: CellRecord | None) -> Task | None:
         if not (record and planned.request.reuse and _wheel_is_there(planned, record)):
             return Task("build", cell)
-        return Task("test", cell) if then_test and record.status != "passed" else None
+        if not then_test or record.status == "passed":
+            return None
+        # An import must not erase what the tests of an earlier call have found.
+        if planned.request.import_only and _has_failed_tests(record):
+            return None
+        return Task("test", cell)
 
     return _execute(planned, first_task, then_test, options)
+
+
+def _has_failed_tests(record: CellRecord) -> bool:
+    return any(suite.status == "failed" for suite in record.suites.values())
 
 
 def test(planned: Planned) -> Outcome:
@@ -236,7 +245,8 @@ def _execute(
             raise NothingToRunError("No selected cell is left that can run here.", "Select others with --cell.")
         known = {cell.id: folder.read_record(cell.id) for cell in runnable}
         tasks = [task for cell in runnable if (task := first_task(cell, known[cell.id]))]
-        run = Run(folder, plan, lock, planned.checkout, machine, runtime, options or Options(reuse=request.reuse))
+        asked = Options(reuse=request.reuse, import_only=request.import_only)
+        run = Run(folder, plan, lock, planned.checkout, machine, runtime, options or asked)
         finished = schedule(run, executor, tasks, then_test=then_test)
     for cell in runnable:
         record = finished.get(cell.id) or known[cell.id]

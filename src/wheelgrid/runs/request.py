@@ -53,6 +53,7 @@ class Request:
     jobs: int | None = None
     emulate: bool = False
     reuse: bool = True
+    import_only: bool = False
 
     def path(self, given: Path | None, variable: str) -> Path | None:
         """An option, or else the variable that stands in for it."""

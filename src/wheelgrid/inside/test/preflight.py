@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+from ..build.driver_stub import offer_driver_stub
 from ..workspace import ProblemError, Result, Workspace, say
 from .tasks import Import, ImportAsUser, OnGpus
 
@@ -102,6 +103,8 @@ def import_as_user(workspace: Workspace[ImportAsUser]) -> Result:
     task, env = workspace.task, workspace.env
     env.pop("PYTHONPATH", None)
     check_driver(workspace, task)
+    if task.driver_stub:
+        offer_driver_stub(workspace)
     homes = [os.path.realpath(home) for home in (env.get("CUDA_HOME"), *Path("/usr/local").glob("cuda*")) if home]
     # A toolkit that the distribution has put into /usr cannot be told from the system.
     toolkits = tuple(f"{home}/" for home in homes if home not in ("/", "/usr", "/usr/local") and not task.keep_toolkit)
@@ -111,6 +114,8 @@ def import_as_user(workspace: Workspace[ImportAsUser]) -> Result:
 
     whole_path = env.get("LD_LIBRARY_PATH", "")
     env["LD_LIBRARY_PATH"] = ":".join(path for path in whole_path.split(":") if not is_toolkits(path))
+    if workspace.job.shell:
+        workspace.open_shell([f"(cd ../home && python -c 'import {', '.join(task.imports)}')"])
     try:
         loaded = check_imports(workspace, task)
     except ProblemError:
@@ -121,4 +126,4 @@ def import_as_user(workspace: Workspace[ImportAsUser]) -> Result:
         check_imports(workspace, task)
         loaded = []
     names = (Path(path).name for path in loaded if path.startswith("/") and is_toolkits(path))
-    return {"toolkit_libraries": [name for name in names if re.match(r"lib(cu|nv|nccl|npp)", name)]}
+    return {"toolkit_libraries": [name for name in names if re.match(r"lib(cu(?!da\.)|nv|nccl|npp)", name)]}

@@ -29,6 +29,8 @@ class Import(OnGpus):
 @dataclass(frozen=True)
 class ImportAsUser(Import):
     keep_toolkit: bool
+    # Only for `run --import-only`: no test ever sees the stub.
+    driver_stub: bool = False
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,8 @@ def keep_if_green(planned: Planned, summary: RunSummary) -> None:
 def _keep_wheels(planned: Planned) -> None:
     for record in planned.folder.read_records().values():
         # A first night whose only suite is a benchmark against the base ends untested.
-        if record.id in planned.selected and record.step == "test" and record.status in ("passed", "untested"):
+        tested = record.step == "test" and not record.import_only
+        if record.id in planned.selected and tested and record.status in ("passed", "untested"):
             framework = f", {record.framework.name} {record.framework.version}" if record.framework else ""
             folder = last_good_file(planned).with_name(LAST_GOOD) / record.id
             try:

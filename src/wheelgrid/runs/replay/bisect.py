@@ -117,7 +117,8 @@ class _Probes:
         return bad
 
     def _is_verdict(self, record: CellRecord) -> bool:
-        good = "passed" if self._then_test or self._recorded.built_elsewhere else "untested"
+        tested = (self._then_test or self._recorded.built_elsewhere) and not self._recorded.record.import_only
+        good = "passed" if tested else "untested"
         return record.status in (good, "failed") and record.step != "lock"
 
 

@@ -39,7 +39,8 @@ def _verdict(outcome: flow.Outcome, record: CellRecord, good: Pin) -> str:
     except (CellError, InfrastructureError) as error:
         return f"It could not be tried on {last}: {error.problem}"
     if again.status in ("passed", "untested"):
-        success = "passes" if again.status == "passed" else "builds and passes the audit"
+        short_of_tests = "builds and imports" if again.import_only else "builds and passes the audit"
+        success = "passes" if again.status == "passed" else short_of_tests
         return f"The nightly is to blame: the same source {success} on {last}."
     cause = (again.cause or "").partition("\n")[0]
     if again.status == "failed" and again.step != "lock":

@@ -170,6 +170,7 @@ def run_recorded(
         selected=(cell.id,),
     )
     options = replace(options, base=wheel.parent / BASE_FOLDER) if wheel else options
+    options = replace(options, import_only=record.import_only and not options.only_tests)
     checkout = find_checkout(request.source)
     folder.keep_out_of_git()
     plan.write(folder.plan_file)

@@ -89,6 +89,10 @@ class RayExecutor:
     def _reserve(self, task: Task, builds: int, tried: Sequence[Node]) -> tuple[Node, Share] | None:
         """None where there is no room yet. Raises where there never will be."""
         event = self._run.plan.event
+        if self._run.options.import_only:
+            # No suite will run, so none may ask for a node with GPUs.
+            unrun = dict.fromkeys(task.cell.settings.test.suites, "--import-only")
+            task = Task(task.kind, task.cell.changed(suites_left_out=unrun))
         with self._lock:
             able = able_nodes(self._nodes, task, event)
             if task.kind == "build" and self._then_test:

@@ -8,21 +8,25 @@ from fnmatch import fnmatchcase
 from wheelgrid.base.errors import CellError
 from wheelgrid.base.words import listing
 from wheelgrid.environment.workdir import Work, WorkDir
-from wheelgrid.inside.test.tasks import ImportAsUser, RunSuite
+from wheelgrid.inside.test.tasks import Import, ImportAsUser
 from wheelgrid.model.frameworks import framework_named
 from wheelgrid.model.waivers import waived_globs
+from wheelgrid.model.wheelfile import top_level_modules
 
 _TOOLKIT_ADVICE = "Require NVIDIA's wheel of it and load that, link it statically, or waive toolkit-library in [audit]."
 
 
-def import_as_user(workdir: WorkDir, suite_work: Work, task: RunSuite, imports: Sequence[str]) -> bool:
+def import_as_user(
+    workdir: WorkDir, suite_work: Work, task: Import, imports: Sequence[str], *, driver_stub: bool = False
+) -> bool:
     """Imports the modules in the suite's image and on its GPUs. False if it fails and that is waived."""
-    settings = workdir.cell.settings
+    assert suite_work.wheel
+    settings, modules = workdir.cell.settings, top_level_modules(suite_work.wheel)
     keep_toolkit = bool(waived_globs(settings.audit.waive, "toolkit-library"))
     given = framework_named(settings.framework.package).undeclared_requires
     work = replace(
         suite_work,
-        task=ImportAsUser(task.gpu_groups, task.cuda_major, imports, task.gpu_count, keep_toolkit),
+        task=ImportAsUser(task.gpu_groups, task.cuda_major, imports, task.gpu_count, keep_toolkit, driver_stub),
         stage=suite_work.stage.changed(before=()),
         environment=suite_work.environment.changed(
             packages=[p for p in suite_work.environment.packages if p.name in given]
@@ -34,8 +38,8 @@ def import_as_user(workdir: WorkDir, suite_work: Work, task: RunSuite, imports: 
     except CellError as error:
         cause = str(error).partition("\n")[0]
         missing = re.search(r"No module named '([^'.]+)", cause)
-        if missing and not any(module.partition(".")[0] == missing[1] for module in task.modules):
-            if any(fnmatchcase(missing[1], glob) for glob in task.waived_modules):
+        if missing and not any(module.partition(".")[0] == missing[1] for module in modules):
+            if any(fnmatchcase(missing[1], glob) for glob in waived_globs(settings.audit.waive, "undeclared-import")):
                 return False
             advice = f"The wheel imports {missing[1]}, but does not require it. Add it to the package's dependencies"
             raise CellError(cause, f"{advice}, or waive undeclared-import in [audit].") from error

@@ -13,6 +13,7 @@ from wheelgrid.machine.retries import with_retries
 from wheelgrid.machine.steplog import StepLog
 from wheelgrid.model.records import Cell, CellRecord, Pin, Status, SuiteResult
 from wheelgrid.steps.test.gil import with_gil_findings
+from wheelgrid.steps.test.import_only import import_wheel
 from wheelgrid.steps.test.outcomes import count, junit_xml
 from wheelgrid.steps.test.suite import SuiteRun, run_suite
 
@@ -22,11 +23,14 @@ _FIND_A_GPU = "Run `wheelgrid test` on a GPU host."
 def test_wheel(run: Run, cell: Cell, record: CellRecord, framework: Pin | None, log: StepLog) -> CellRecord:
     """Runs each of the cell's suites, and returns the record with their verdict."""
     suites, folder = cell.settings.test.suites, run.folder.cell_folder(cell.id)
-    if not suites:
-        raise CellError("The matrix names no tests, so nothing proves this wheel.", "Set test.paths, or use --no-test.")
+    if not suites and not run.options.import_only:
+        advice = "Set test.paths, or use --import-only or --no-test."
+        raise CellError("The matrix names no tests, so nothing proves this wheel.", advice)
     wheel = run.folder.wheel_file(record)
     if not record.wheel or not wheel.is_file() or sha256_of_file(wheel) != record.wheel.sha256:
         raise CellError(f"{wheel.name} is missing, or is not the wheel that was built.", "Build the cell again.")
+    if run.options.import_only:
+        return import_wheel(run, cell, record, framework, log)
     gpus: list[Gpu] = []
     broken = None
     try:

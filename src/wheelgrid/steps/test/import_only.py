@@ -1,0 +1,96 @@
+"""The test step of `run --import-only`: the import as a user, and no test."""
+
+from pathlib import Path
+
+from wheelgrid.base.errors import CellError, InfrastructureError
+from wheelgrid.base.words import listing
+from wheelgrid.environment.context import Run
+from wheelgrid.environment.workdir import Work, WorkDir, open_workdir
+from wheelgrid.inside.test.tasks import Import, ImportAsUser
+from wheelgrid.machine.gpus import CUDA_VARIABLES, DriverError, Gpu, lease, usable_gpus, visible_as
+from wheelgrid.machine.steplog import StepLog
+from wheelgrid.model.axes import cuda_major
+from wheelgrid.model.config.settings import DEFAULT_SUITE
+from wheelgrid.model.records import Cell, CellRecord, Pin, SuiteResult
+from wheelgrid.model.wheelfile import top_level_modules
+from wheelgrid.steps.test.as_user import import_as_user
+
+
+def import_wheel(run: Run, cell: Cell, record: CellRecord, framework: Pin | None, log: StepLog) -> CellRecord:
+    """Imports the wheel where the first suite would run. The record stays `untested`, since no test has run."""
+    wheel = run.folder.wheel_file(record)
+    gpus = _gpus_for(run, cell, log)
+    with open_workdir(run, cell, framework, log) as workdir, lease(run.machine, gpus, min(len(gpus), 1), 1) as groups:
+        work, task = _work(workdir, record, wheel, groups)
+        outcome = _import(workdir, work, task)
+    suites = cell.settings.test.suites
+    left = f"--import-only left out the tests of {listing(suites)}" if suites else "the matrix names no tests"
+    log.say(reason := f"{outcome}; {left}")
+    return record.changed(
+        status="untested",
+        reason=reason,
+        suites={name: SuiteResult(status="not run", reason="--import-only") for name in suites},
+        suites_not_run=tuple(suites),
+    )
+
+
+def _gpus_for(run: Run, cell: Cell, log: StepLog) -> list[Gpu]:
+    """Some imports need a GPU, so a CUDA cell gets one where the host has any."""
+    if cell.cuda == "cpu":
+        return []
+    try:
+        return usable_gpus(run.machine)
+    except DriverError as error:
+        log.say(f"The import gets no GPU: {error.problem}")
+        return []
+
+
+def _work(workdir: WorkDir, record: CellRecord, wheel: Path, groups: list[list[Gpu]]) -> tuple[Work, Import]:
+    run, cell = workdir.run, workdir.cell
+    test, locked = cell.settings.test, run.lock.cells[cell.id]
+    if test.suites:
+        name, suite = next(iter(test.suites.items()))
+        environment = locked.suites[name]
+    else:
+        # With no suite, only the build's image is locked.
+        assert locked.build
+        name, suite = DEFAULT_SUITE, test.changed(image=None, python=None)
+        environment = locked.build
+    modules = top_level_modules(wheel)
+    named = [module for module in suite.imports or () if any(f"{module}.".startswith(f"{top}.") for top in modules)]
+    if not modules:
+        raise CellError(f"{wheel.name} holds no module to import.", "Check the package's list of modules.")
+    task = ImportAsUser(
+        gpu_groups=visible_as(groups, renumbered=run.runtime.isolated),
+        cuda_major=0 if cell.cuda == "cpu" else int(cuda_major(cell.cuda)),
+        imports=named or modules,
+        gpu_count=None,
+        keep_toolkit=False,
+    )
+    work = Work(
+        task,
+        suite,
+        environment,
+        CUDA_VARIABLES,
+        shell=run.options.shell == "test",
+        more_packages=record.dependencies.get(name, ()),
+        wheel=wheel,
+        gpus=[gpu for group in groups for gpu in group],
+    )
+    return work, task
+
+
+def _import(workdir: WorkDir, work: Work, task: Import) -> str:
+    """Returns what was observed, in words."""
+    how = "as a user would"
+    try:
+        imported = import_as_user(workdir, work, task, task.imports)
+    except (CellError, InfrastructureError) as error:
+        if work.gpus or workdir.cell.cuda == "cpu" or "libcuda.so" not in str(error):
+            raise
+        workdir.log.say("The import needs the NVIDIA driver, which users have. A stub stands in for it.")
+        how = "with a stub in place of the NVIDIA driver"
+        imported = import_as_user(workdir, work, task, task.imports, driver_stub=True)
+    if not imported:
+        return "the import stopped at a module for which undeclared-import is waived"
+    return f"imported {listing(task.imports)} {how}"

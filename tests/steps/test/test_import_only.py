@@ -1,0 +1,56 @@
+"""`run --import-only` ends after the import as a user."""
+
+import ctypes.util
+
+import pytest
+from support.gpus import install_driver
+from support.project import PUSH
+
+pytestmark = pytest.mark.shared_wheel
+
+
+def test_the_wheel_is_imported_and_no_test_runs(project):
+    project.write({"tests/test_answer.py": "def test_broken():\n    assert False\n"})
+    result = project.wheelgrid("run", "--import-only")
+    record = result.record()
+    assert (record["status"], record["step"], record["suites_not_run"]) == ("untested", "test", ["default"])
+    assert "imported tiny as a user would; --import-only left out the tests of default" in " ".join(result.out.split())
+
+    replay = project.wheelgrid("repro", result.record_file(), "--worktree", "--json", folder=None).json
+    assert replay["same_outcome"]
+
+    project.wheelgrid("test", folder=result.folder, code=1)
+    assert project.wheelgrid("run", "--import-only", folder=result.folder, code=1).record()["tests"]["failed"] == 1
+
+
+def test_a_matrix_with_no_tests_is_imported_with_only_the_wheels_requirements(project):
+    project.configure(test=None, build={"requires": ["packaging"]})
+    assert "the matrix names no tests" in project.wheelgrid("run", "--import-only").record()["reason"]
+    project.edit("tiny/__init__.py", "from tiny", "import packaging\nfrom tiny")
+    failed = project.wheelgrid("run", "--import-only", code=1)
+    assert "The wheel imports packaging, but does not require it." in failed.cause()
+    shell = project.wheelgrid("repro", failed.record_file(), "--shell", folder=None, typed="history\n")
+    assert "python -c 'import tiny'" in shell.text
+
+
+def test_an_import_does_not_meet_a_publishs_demand_for_tests(project, tmp_path):
+    project.configure(publish=[{"to": (tmp_path / "bucket").as_uri(), "branches": ["main"]}]).commit()
+    refused = project.wheelgrid("run", "--import-only", *PUSH, code=4)
+    assert "has the status 'untested'" in " ".join(refused.text.split())
+    assert not list(tmp_path.glob("bucket/**/*.whl"))
+    project.wheelgrid("run", *PUSH, folder=refused.folder)
+    assert list(tmp_path.glob("bucket/**/*.whl"))
+
+
+@pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="this host has a driver")
+def test_an_import_that_needs_the_driver_gets_a_gpu_or_else_a_stub(cuda_project, tmp_path):
+    cuda_project.edit("tiny/__init__.py", "from tiny", "import ctypes\nctypes.CDLL('libcuda.so.1')\nfrom tiny")
+    first = cuda_project.configure(test={"gpus": 8}).wheelgrid("run", "--import-only")
+    assert "with a stub in place of the NVIDIA driver" in first.record()["reason"]
+    cuda_project.env |= install_driver(tmp_path / "driver")
+    cuda_project.runner |= {"gpus": ["0"], "gpu-locks": str(tmp_path / "locks")}
+    assert "as a user would" in cuda_project.wheelgrid("run", "--import-only", folder=first.folder).record()["reason"]
+
+
+def test_it_cannot_be_given_with_no_test(project):
+    assert "give one of them" in project.wheelgrid("run", "--import-only", "--no-test", code=2).err
