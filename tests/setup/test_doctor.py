@@ -10,7 +10,7 @@ from wheelgrid.environment.images.recipe import default_recipe
 from wheelgrid.inside.test.gpu_probe import PTX
 from wheelgrid.machine.gpus import Gpu
 from wheelgrid.machine.host import has_emulator
-from wheelgrid.setup import host_checks
+from wheelgrid.setup.doctor import host_checks
 
 
 def doctor(project, *arguments, code=0, **options):

@@ -10,8 +10,8 @@ from wheelgrid.base.errors import ConfigError
 from wheelgrid.machine.gpus import Gpu
 from wheelgrid.model.config.matrix import read_matrix
 from wheelgrid.model.templates import cell_values
-from wheelgrid.setup.init import initialize
-from wheelgrid.setup.origin import requirement_from
+from wheelgrid.setup.init.origin import requirement_from
+from wheelgrid.setup.init.write import initialize
 from wheelgrid.steps.plan.cells import expand_axes, resolve_settings
 
 KERNEL = {"csrc/kernel.cu": "__global__ void k() {}\n"}

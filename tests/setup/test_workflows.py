@@ -11,7 +11,7 @@ from setup.github_stand_in import GitHub, fill, read_pairs, read_yaml
 from support.project import OTHER_PYTHON, PYTHON, REPOSITORY, Project, git, write_toml
 from support.wheels import make_wheel
 
-from wheelgrid.setup.workflows import secrets_for, workflow_files
+from wheelgrid.setup.init.workflows import secrets_for, workflow_files
 
 OURS = REPOSITORY / ".github"
 CELLS = ".github/workflows/wheelgrid-cells.yml"

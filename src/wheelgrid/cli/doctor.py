@@ -6,7 +6,7 @@ from dataclasses import asdict
 from wheelgrid.base.errors import InfrastructureError
 from wheelgrid.cli.screen import Screen
 from wheelgrid.runs.request import Request
-from wheelgrid.setup.doctor import examine
+from wheelgrid.setup.doctor.examine import examine
 
 _STYLES = {"ok": "green", "warning": "yellow", "missing": "bold red"}
 

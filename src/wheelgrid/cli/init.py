@@ -9,9 +9,9 @@ from wheelgrid.base.words import counted, listing
 from wheelgrid.cli.screen import Screen
 from wheelgrid.machine.gpus import usable_gpus
 from wheelgrid.runs.request import Request
-from wheelgrid.setup.init import initialize
-from wheelgrid.setup.origin import own_requirement
-from wheelgrid.setup.survey import Survey
+from wheelgrid.setup.init.origin import own_requirement
+from wheelgrid.setup.init.survey import Survey
+from wheelgrid.setup.init.write import initialize
 from wheelgrid.source.git import find_checkout
 
 

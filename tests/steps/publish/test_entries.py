@@ -11,7 +11,7 @@ from wheelgrid.base.errors import ConfigError, InfrastructureError, PublishRefus
 from wheelgrid.model.config.publish import Publish, SharedCache
 from wheelgrid.model.config.runner import Runner
 from wheelgrid.model.event import Event
-from wheelgrid.setup.service_checks import check_keys
+from wheelgrid.setup.doctor.service_checks import check_keys
 from wheelgrid.steps.publish.step import check_before_building
 
 CELLS = [CELL, "cu129-py312-x86_64"]

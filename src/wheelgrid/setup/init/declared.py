@@ -14,7 +14,7 @@ from wheelgrid.base.errors import ConfigError
 from wheelgrid.base.imports import DISTRIBUTIONS
 from wheelgrid.packages.project import Project, read_project
 from wheelgrid.packages.requirements import group_requirements, name_of, read_requirements_file, valid_requirements
-from wheelgrid.setup.tree import Tree
+from wheelgrid.setup.init.tree import Tree
 
 _REQUIREMENTS_FILE = re.compile(r"([\w.-]*(tests?|ci)/|requirements/)?[\w.-]*\.(txt|in)")
 

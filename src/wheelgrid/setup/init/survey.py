@@ -13,9 +13,9 @@ from wheelgrid.base.imports import imported_by
 from wheelgrid.model.frameworks import Paddle, PyTorch, framework_named
 from wheelgrid.packages.project import listed, read_project, setuptools_options
 from wheelgrid.packages.requirements import name_of
-from wheelgrid.setup.declared import declarations, needs_of
-from wheelgrid.setup.suites import GuessedSuite, find_tests, guess_suites, imports_of_tests
-from wheelgrid.setup.tree import NATIVE_SUFFIXES, Tree, folder_of
+from wheelgrid.setup.init.declared import declarations, needs_of
+from wheelgrid.setup.init.suites import GuessedSuite, find_tests, guess_suites, imports_of_tests
+from wheelgrid.setup.init.tree import NATIVE_SUFFIXES, Tree, folder_of
 
 _LINKS_LIBRARY = re.compile(r"""(?i)(["']|-l|CUDA::)(cublas(lt)?|cusparse|cusolver|cudnn|cufft|curand|nvrtc)\b""")
 # PyTorch's CMake files look for every library, whichever the package uses.

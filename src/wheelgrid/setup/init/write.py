@@ -12,9 +12,9 @@ from wheelgrid.base.errors import ConfigError
 from wheelgrid.machine.gpus import Gpu
 from wheelgrid.machine.host import host_arch
 from wheelgrid.model.config.matrix import find_matrix_file
-from wheelgrid.setup.first_matrix import first_matrix
-from wheelgrid.setup.survey import Survey, survey_project
-from wheelgrid.setup.workflows import NO_REQUIREMENT_NOTE, secrets_for, workflow_files
+from wheelgrid.setup.init.first_matrix import first_matrix
+from wheelgrid.setup.init.survey import Survey, survey_project
+from wheelgrid.setup.init.workflows import NO_REQUIREMENT_NOTE, secrets_for, workflow_files
 from wheelgrid.source.git import Git
 
 

@@ -11,11 +11,11 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from wheelgrid.base.errors import ConfigError
 from wheelgrid.base.words import listing
 from wheelgrid.environment.images.recipe import default_cudas, default_pythons
+from wheelgrid.machine.drivers import is_too_old
 from wheelgrid.machine.gpus import Gpu
 from wheelgrid.model.frameworks import Paddle
-from wheelgrid.setup.drivers import is_too_old
-from wheelgrid.setup.suites import GuessedSuite
-from wheelgrid.setup.survey import Survey
+from wheelgrid.setup.init.suites import GuessedSuite
+from wheelgrid.setup.init.survey import Survey
 
 _PADDLE_INDEX = "https://www.paddlepaddle.org.cn/packages/{channel}/{{cuda}}/"
 _TORCH_NIGHTLIES = "https://download.pytorch.org/whl/nightly/{cuda}/"

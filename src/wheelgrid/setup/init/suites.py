@@ -8,8 +8,8 @@ from pathlib import Path
 
 from wheelgrid.base.globs import is_test_file, member_matches
 from wheelgrid.base.imports import DISTRIBUTIONS, imported_by, parse
-from wheelgrid.setup.devices import TestCase, cases_in, definitions_in
-from wheelgrid.setup.tree import Tree, folder_of
+from wheelgrid.setup.init.devices import TestCase, cases_in, definitions_in
+from wheelgrid.setup.init.tree import Tree, folder_of
 
 _TEST_FOLDER = re.compile(r"(unit_?)?tests?|testing")
 _PYTEST_FILES = ("pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")

@@ -18,7 +18,7 @@ from wheelgrid.machine.steplog import StepLog
 from wheelgrid.model.axes import cuda_major
 from wheelgrid.model.config.settings import CellSettings
 from wheelgrid.model.records import Cell
-from wheelgrid.setup.check import Check
+from wheelgrid.setup.doctor.check import Check
 
 _REPORT = "If the lines above do not explain it, paste this whole report into a bug."
 

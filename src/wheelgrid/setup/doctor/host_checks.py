@@ -9,12 +9,12 @@ from typing import Any
 from wheelgrid.base.words import counted
 from wheelgrid.environment.images.recipe import DEFAULT_BASE, own_base_tag
 from wheelgrid.environment.runtime.engine import find_image
+from wheelgrid.machine.drivers import is_too_old, least_driver
 from wheelgrid.machine.gpus import DriverError, Gpu
 from wheelgrid.machine.host import Machine, has_emulator, host_arch
 from wheelgrid.model.axes import cuda_version
 from wheelgrid.model.records import Cell
-from wheelgrid.setup.check import Check
-from wheelgrid.setup.drivers import is_too_old, least_driver
+from wheelgrid.setup.doctor.check import Check
 
 _LEAST_FREE_GB, _AMPLE_FREE_GB = 2, 20
 

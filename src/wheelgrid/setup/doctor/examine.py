@@ -15,10 +15,10 @@ from wheelgrid.model.config.matrix import find_matrix_file, read_matrix
 from wheelgrid.model.event import Event, detect_event
 from wheelgrid.model.records import Cell
 from wheelgrid.runs.request import Request, matrix_name
-from wheelgrid.setup import host_checks
-from wheelgrid.setup.check import Check
-from wheelgrid.setup.gpu_test import run_kernels
-from wheelgrid.setup.service_checks import check_indexes, check_keys
+from wheelgrid.setup.doctor import host_checks
+from wheelgrid.setup.doctor.check import Check
+from wheelgrid.setup.doctor.gpu_test import run_kernels
+from wheelgrid.setup.doctor.service_checks import check_indexes, check_keys
 from wheelgrid.source.changes import Changes
 from wheelgrid.source.git import find_checkout
 from wheelgrid.source.state import take_snapshot

@@ -14,7 +14,7 @@ from wheelgrid.model.config.publish import Publication
 from wheelgrid.model.event import Event
 from wheelgrid.model.records import Cell, Plan
 from wheelgrid.packages.index import list_wheels
-from wheelgrid.setup.check import Check
+from wheelgrid.setup.doctor.check import Check
 from wheelgrid.steps.lock.offers import UnpublishedError, index_of, require_offers
 from wheelgrid.steps.publish.rule import matching_publications
 from wheelgrid.storage.buckets.credentials import credentials_used

@@ -1,0 +1,1 @@
+"""`wheelgrid doctor`: what would stop a run on this host."""

@@ -1,0 +1,1 @@
+"""`wheelgrid init`: reading a project, and writing its first files."""
