@@ -1,7 +1,6 @@
 """Wheels unpacked once, and environments put together from them."""
 
 import os
-import subprocess
 import warnings
 import zipfile
 import zlib
@@ -9,7 +8,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from wheelgrid.base.errors import CellError, InfrastructureError
+from wheelgrid.base.errors import CellError
+from wheelgrid.environment.copying import run_cp
 from wheelgrid.environment.runtime.job import Mount
 from wheelgrid.machine.cache.store import SEAL, sealed_sizes
 
@@ -91,11 +91,8 @@ def assemble(entries: Sequence[Path], work: Path, python: str) -> list[Mount]:
 
 
 def _copy(source: Path, names: Sequence[str], target: Path) -> None:
-    """cp is three times as quick as shutil. Bytecode is valid only beside a source file of the same time."""
+    """Bytecode is valid only beside a source file of the same time."""
     target.mkdir(parents=True, exist_ok=True)
-    copy = ["cp", "--preserve=mode,timestamps", "--parents", "-t", str(target.absolute()), "--"]
+    options = ["--preserve=mode,timestamps", "--parents", "-t", str(target.absolute()), "--"]
     for start in range(0, len(names), 1000):
-        ended = subprocess.run([*copy, *names[start : start + 1000]], cwd=source, capture_output=True)
-        if ended.returncode:
-            cause = os.fsdecode(ended.stderr).partition("\n")[0]
-            raise InfrastructureError(f"Cannot fill the environment: {cause}", "Check the disk's free space.")
+        run_cp([*options, *names[start : start + 1000]], cwd=source)

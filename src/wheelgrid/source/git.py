@@ -3,12 +3,13 @@
 import logging
 import os
 import shlex
+import signal
 import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from wheelgrid.base.errors import CellError, ConfigError, InfrastructureError
+from wheelgrid.base.errors import CellError, ConfigError, InfrastructureError, StoppedError
 
 # Only these reach git: a GIT_DIR or GIT_INDEX_FILE left by a hook would point it at the wrong repository.
 _INHERITED = ("PATH", "HOME", "XDG_CONFIG_HOME", "TMPDIR", "SUDO_UID", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_NOSYSTEM")
@@ -25,6 +26,8 @@ class Git:
     def run(self, *arguments: str, env: Mapping[str, str] = {}, stdin: bytes = b"") -> bytes:
         """git's output. Raises where it fails."""
         result = self._spawn(arguments, env, stdin)
+        if result.returncode == -signal.SIGINT:
+            raise StoppedError
         if result.returncode:
             message = result.stderr.decode(errors="replace").strip()
             kind = InfrastructureError if "No space left" in message else CellError

@@ -3,7 +3,6 @@
 import logging
 import os
 import platform
-import re
 import shlex
 import shutil
 import signal
@@ -17,11 +16,15 @@ from pathlib import Path
 
 from wheelgrid.base.errors import InfrastructureError
 from wheelgrid.base.files import sha256_of_file, sha256_of_value
+from wheelgrid.base.words import listing
+from wheelgrid.environment.copying import run_cp
 from wheelgrid.environment.images.manylinux import COMPILERS
 from wheelgrid.environment.images.recipe import MANYLINUX, has_manylinux, read_pins
 from wheelgrid.environment.images.toolchains import cached_toolchain
+from wheelgrid.environment.runtime.host_cuda import HostCuda, find_host_cuda
 from wheelgrid.environment.runtime.job import Ended, Launch, RuntimeName, Site, launch_arguments, lifeline
 from wheelgrid.machine.host import Machine, host_arch
+from wheelgrid.machine.progress import Notice
 from wheelgrid.model.axes import cuda_version, python_abi
 
 _log = logging.getLogger(__name__)
@@ -45,6 +48,7 @@ class HostRuntime:
         self.glibc: str | None = platform.libc_ver()[1] or None
         self._output = cache(self._output_of)
         self._digest = cache(sha256_of_file)
+        self._without_pinned_cuda: set[str] = set()
 
     def check(self) -> None:
         pass
@@ -57,6 +61,10 @@ class HostRuntime:
 
     def root(self, work: Path) -> str:
         return str(work)
+
+    def own_cuda(self, cuda: str) -> HostCuda | None:
+        """Returns the host's toolkit of this version, if it has one."""
+        return find_host_cuda(self._machine, cuda, self._output)
 
     def fingerprint(self, site: Site) -> Mapping[str, str]:
         cuda = self._cuda_home(site)
@@ -79,7 +87,8 @@ class HostRuntime:
             target = launch.work / mount.target
             target.parent.mkdir(parents=True, exist_ok=True)
             if mount.mode == "frozen":
-                _copy(mount.source, target)
+                # The host has no read-only mounts.
+                run_cp(["-a", "--reflink=auto", "-T", mount.source, target])
             elif not target.is_symlink():
                 target.symlink_to(mount.source)
         env = {**self._env, "PATH": self._path(launch.site)}
@@ -162,15 +171,20 @@ class HostRuntime:
         cuda = site.cell.cuda
         if cuda == "cpu":
             return None
-        version = cuda_version(cuda)
-        on_path = shutil.which("nvcc", path=self._env.get("PATH"))
-        homes = [self._machine.environ.get("CUDA_HOME"), f"/usr/local/cuda-{version}", "/usr/local/cuda"]
-        for home in filter(None, [*homes, on_path and Path(on_path).resolve().parent.parent]):
-            release = re.search(r"release ([0-9.]+),", self._output(f"{home}/bin/nvcc", "--version"))
-            complete = Path(home, "include/cuda_runtime.h").exists() and not site.cell.settings.build.cuda_libraries
-            if release and release[1] == version and complete:
-                return Path(home)
-        return self._pinned(site, "cuda", f"CUDA {version}")
+        wanted = f"CUDA {cuda_version(cuda)}"
+        own = self.own_cuda(cuda)
+        if not own or site.cell.settings.build.cuda_libraries:
+            return self._pinned(site, "cuda", wanted)
+        if not own.missing_headers or cuda in self._without_pinned_cuda:
+            return own.home
+        try:
+            return self._pinned(site, "cuda", wanted)
+        except InfrastructureError as error:
+            # Many builds need only the compiler, so a host with no network goes on with what it has.
+            self._without_pinned_cuda.add(cuda)
+            text = f"Using {own.home}, though it lacks {listing(own.missing_headers)}: {error.problem}"
+            self._machine.emit(Notice(text, warning=True))
+            return own.home
 
     def _pinned(self, site: Site, toolchain: str, wanted: str) -> Path:
         name = site.cell.cuda if toolchain == "cuda" else toolchain
@@ -184,10 +198,3 @@ class HostRuntime:
             return subprocess.run(command, env=self._env, capture_output=True, text=True, timeout=60).stdout
         except (OSError, subprocess.SubprocessError):
             return ""
-
-
-def _copy(source: Path, target: Path) -> None:
-    """The host has no read-only mounts. cp shares the blocks where the file system can."""
-    result = subprocess.run(["cp", "-a", "--reflink=auto", "-T", source, target], capture_output=True, text=True)
-    if result.returncode:
-        raise InfrastructureError(f"Cannot copy {source.name}: {result.stderr.strip().splitlines()[0]}")

@@ -84,6 +84,7 @@ def _examine_host(
             yield Check.fault("engine", detail, error.next_step or "Restart Docker.", required=not on_host)
     if on_host:
         yield host_checks.check_compilers(machine)
+        yield from host_checks.check_host_cuda(machine, [cell for cell in cells if cell.arch == host_arch()])
     yield host_checks.check_gpus(gpus, runnable, broken)
     yield from host_checks.check_driver(machine, gpus, runnable)
     yield from host_checks.check_emulation(machine, cells, in_docker=not on_host)

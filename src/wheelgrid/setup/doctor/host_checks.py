@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from wheelgrid.base.words import counted
-from wheelgrid.environment.images.recipe import DEFAULT_BASE, own_base_tag
+from wheelgrid.base.words import counted, listing
+from wheelgrid.environment.images.recipe import DEFAULT_BASE, own_base_tag, read_pins
 from wheelgrid.environment.runtime.engine import find_image
+from wheelgrid.environment.runtime.host import HostRuntime
 from wheelgrid.machine.drivers import is_too_old, least_driver
 from wheelgrid.machine.gpus import DriverError, Gpu
 from wheelgrid.machine.host import Machine, has_emulator, host_arch
@@ -34,6 +35,24 @@ def check_compilers(machine: Machine) -> Check:
         detail = f"The host runtime needs {' and '.join(absent)}."
         return Check("compilers", "missing", detail, "On Debian: apt-get install g++")
     return Check("compilers", "ok", "gcc and g++, for the host runtime")
+
+
+def check_host_cuda(machine: Machine, cells: Sequence[Cell]) -> Iterator[Check]:
+    """Which toolkit the host runtime would take for each of the cells' CUDA versions."""
+    runtime = HostRuntime(machine)
+    for cuda in sorted({cell.cuda for cell in cells} - {"cpu"}):
+        name, own, pinned = f"nvcc {cuda}", runtime.own_cuda(cuda), read_pins(host_arch(), cuda)
+        if own and not own.missing_headers:
+            yield Check(name, "ok", str(own.home))
+            continue
+        lack = (
+            f"{own.home} lacks {listing(own.missing_headers)}" if own else f"No CUDA {cuda_version(cuda)} is installed"
+        )
+        if pinned:
+            yield Check(name, "ok", f"{lack}, so the pinned toolkit is used")
+        else:
+            fix = "Install the whole toolkit, or use Docker with an image that has it."
+            yield Check.fault(name, f"{lack}, and none is pinned.", fix, required=not own)
 
 
 def check_gpus(gpus: Sequence[Gpu], cells: Sequence[Cell], broken: DriverError | None = None) -> Check:
