@@ -43,6 +43,7 @@ CODES: dict[str, Literal["error", "warning"]] = {
     "data-missing": "error",
     "file-conflict": "error",
     "kernel-archs-unmatched": "warning",
+    "gpu-arch-extra": "warning",
     "budget-unchecked": "warning",
     "native-cpu": "warning",
     "gil-enabled": "warning",
@@ -71,6 +72,7 @@ _SOUND_IF = {
     "prebuilt-binary": "it is meant to ship that binary",
     "origin-unknown": "the build compiles it from this commit",
     "native-cpu": "its users have the builder's CPU",
+    "gpu-arch-extra": "that is intended",
     "framework-cuda": "that is intended",
     "budget-spills": "the kernel is faster that way",
 }

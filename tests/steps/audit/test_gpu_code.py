@@ -69,7 +69,14 @@ def test_a_missing_architecture_fails_and_lists_what_was_found(audit, kernels):
     ],
 )
 def test_which_architectures_suffixed_code_serves(audit, suffixed, arch, served):
-    assert codes(audit({LIBRARY: suffixed}, gpu_archs=(arch,))) == ([] if served else ["gpu-arch-missing"])
+    assert codes(audit({LIBRARY: suffixed}, gpu_archs=(arch,))) == ["gpu-arch-extra" if served else "gpu-arch-missing"]
+
+
+def test_architectures_that_were_not_asked_for_are_named(audit, kernels):
+    result = audit({LIBRARY: kernels}, gpu_archs=("8.0",))
+    assert "also has kernels for sm_90," in only(result, "gpu-arch-extra") and not result.errors
+    assert audit({LIBRARY: kernels}, gpu_archs=("8.0", "9.0")).findings == ()
+    assert "set its variable in build.env" in only(audit({LIBRARY: kernels}, gpu_archs=("8.6",)), "gpu-arch-missing")
 
 
 def test_relocatable_code_keeps_its_ptx(audit, cuda_compiler):
@@ -89,8 +96,9 @@ def test_a_library_may_serve_fewer_architectures(audit, kernels, suffixed):
     asked = ("8.0", "10.0")
     assert [finding.member for finding in audit(files, gpu_archs=asked).errors] == ["demo/libold.so"]
     # 12.0 was not asked for in this run, so it is not required.
-    assert audit(files, gpu_archs=asked, library_archs={"libold*": ("8.0", "12.0")}).findings == ()
-    assert codes(audit(files, gpu_archs=asked, library_archs={"demo/libold*": ("10.0",)})) == ["gpu-arch-missing"]
+    assert audit(files, gpu_archs=asked, library_archs={"libold*": ("8.0", "12.0")}).errors == ()
+    (error,) = audit(files, gpu_archs=asked, library_archs={"demo/libold*": ("10.0",)}).errors
+    assert error.code == "gpu-arch-missing"
 
 
 def test_a_named_library_must_exist_and_hold_kernels(audit, kernels, plain):

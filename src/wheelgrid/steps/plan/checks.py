@@ -15,6 +15,7 @@ from wheelgrid.base.secrets import is_storage_key
 from wheelgrid.model.config.settings import DEFAULT_SUITE, CellSettings, Stage, Suite
 from wheelgrid.model.frameworks import framework_named, read_specifier
 from wheelgrid.model.templates import FRAMEWORK_VERSION
+from wheelgrid.model.toolkits import why_not_compilable
 from wheelgrid.model.waivers import read_waivers
 from wheelgrid.source.state import Snapshot
 
@@ -34,6 +35,7 @@ class SettingsCheck:
         self._package(settings)
         self._framework(settings)
         self._stage("build", settings.build)
+        self._gpu_archs(settings)
         if settings.build.image and settings.build.cuda_libraries:
             raise self._error("build.image", "cuda-libraries adds to the default image only", "Drop one.")
         if not settings.build.repair and (settings.build.manylinux or settings.build.repair_exclude):
@@ -49,6 +51,17 @@ class SettingsCheck:
             raise self._error("audit.waive", error.problem.rstrip("."), error.next_step) from None
         for name, suite in settings.test.suites.items():
             self._suite("test" if name == DEFAULT_SUITE else f"test.suites.{name}", suite)
+
+    def _gpu_archs(self, settings: CellSettings) -> None:
+        if settings.cuda == "cpu":
+            return
+        for arch in settings.build.gpu_archs:
+            if why := why_not_compilable(arch, settings.cuda):
+                raise self._error(
+                    "build.gpu-archs",
+                    f"{settings.cuda} cannot compile for {arch}: {why}",
+                    f"Take it out, or give the {settings.cuda} cells a list of their own in an [[override]].",
+                )
 
     def _package(self, settings: CellSettings) -> None:
         package = settings.package

@@ -11,6 +11,12 @@ from wheelgrid.steps.audit.expectation import Expectation
 from wheelgrid.steps.audit.known import VERSIONED_AS_CUDA, library_stem
 from wheelgrid.steps.audit.readers.contents import Contents
 
+_KERNELS_SKIPPED = (
+    "a build may skip them when it sees no GPU, or unless a variable or a CMake option turns them on. "
+    "Set that in build.env, an option as CMAKE_ARGS."
+)
+_OWN_ARCHS = "The build chooses its own: set its variable in build.env, or list them in build.gpu-archs."
+
 
 def check_gpu(wheel: Contents, expectation: Expectation) -> Iterator[Finding]:
     """Yields a finding for missing kernels, missing architectures and another CUDA major."""
@@ -20,8 +26,8 @@ def check_gpu(wheel: Contents, expectation: Expectation) -> Iterator[Finding]:
         return
     has_kernels = any(code.targets for code in wheel.gpu_code.values())
     if not has_kernels and (expectation.cuda or expectation.gpu_archs):
-        cause = "nvcc ran, but on no kernel" if wheel.gpu_code else "a build may skip them when it sees no GPU"
-        yield finding("no-kernels", f"The wheel holds no GPU kernels: {cause}.")
+        cause = "nvcc ran, but on no kernel." if wheel.gpu_code else _KERNELS_SKIPPED
+        yield finding("no-kernels", f"The wheel holds no GPU kernels: {cause}")
         return
     yield from _check_library_archs(wheel, expectation)
     loose: dict[str, None] = {}
@@ -31,11 +37,34 @@ def check_gpu(wheel: Contents, expectation: Expectation) -> Iterator[Finding]:
             loose |= dict.fromkeys(code.targets)
         elif code.targets and (missing := _missing(required, code.targets)):
             declare = f'If that is on purpose, list its architectures in audit.library-archs: "{member}" = [...].'
-            yield finding("gpu-arch-missing", f"{member} has {missing} {declare}", member)
+            advice = _OWN_ARCHS if _unasked(expectation.gpu_archs, code.targets) else ""
+            yield finding("gpu-arch-missing", f"{member} has {missing} {declare} {advice}".strip(), member)
+    yield from _check_extra_archs(wheel, expectation.gpu_archs)
     # Cubin and PTX files hold one target each, so they count together, and only where they are all there is.
     only_loose = loose and not any(wheel.gpu_code[m].targets for m in wheel.gpu_code if m in wheel.libraries)
     if only_loose and (missing := _missing(expectation.gpu_archs, list(loose))):
         yield finding("gpu-arch-missing", f"The wheel's cubin, fat binary and PTX files have {missing}")
+
+
+def _check_extra_archs(wheel: Contents, gpu_archs: Sequence[str]) -> Iterator[Finding]:
+    """A library that also lacks an architecture has an error, which says the same."""
+    for member, code in wheel.gpu_code.items():
+        extra = _unasked(gpu_archs, code.targets)
+        if extra and member in wheel.libraries and not missing_targets(gpu_archs, code.targets):
+            message = f"{member} also has kernels for {', '.join(extra)}, which were not asked for. {_OWN_ARCHS}"
+            yield finding("gpu-arch-extra", message, member)
+
+
+def _unasked(gpu_archs: Sequence[str], found: Sequence[str]) -> list[str]:
+    """Returns the machine code that serves none of these architectures. PTX costs little, and many builds add it."""
+    if not gpu_archs:
+        return []
+    capabilities = set(map(_capability, gpu_archs))
+
+    def is_asked(target: str) -> bool:
+        return any(_serves(target, gpu_targets(capability)[0], capability) for capability in capabilities)
+
+    return [target for target in found if target.startswith("sm_") and not is_asked(target)]
 
 
 def _check_library_archs(wheel: Contents, expectation: Expectation) -> Iterator[Finding]:
