@@ -190,7 +190,7 @@ class CellLock(Value):
     framework_source: str | None = None
     build: Environment | None = None
     suites: dict[str, Environment] = {}
-    # Why the cell could not be locked. The other cells go on.
+    # Why the cell could not be locked; with a `build`, why its suites could not. The other cells go on.
     problem: str | None = None
     # The problem was an outage. Only release 0.1 stored those; now such a cell is left out until it can be locked.
     infrastructure: bool = False

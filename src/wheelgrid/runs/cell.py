@@ -65,7 +65,9 @@ def build_cell(run: Run, cell: Cell, jobs: int, given: Path | None = None) -> Ce
     """Builds and audits the cell, and returns its record. A `given` wheel takes the place of the build."""
     locked = run.lock.cells[cell.id]
     image = locked.build.image if locked.build and run.runtime.isolated else None
-    record = start_record(run.folder, run.plan, cell, runtime=run.runtime.name, image=image)
+    record = start_record(
+        run.folder, run.plan, cell, runtime=run.runtime.name, image=image, import_only=run.options.import_only
+    )
     steps: list[tuple[Step, StepWork]] = [
         ("lock", partial(_fetch_framework, run)),
         ("build", partial(_adopt, run, given) if given else partial(_build, run, cell, jobs)),
@@ -83,6 +85,7 @@ def test_cell(run: Run, cell: Cell, record: CellRecord) -> CellRecord:
     framework = _pin(run, record)
 
     def test(now: CellRecord, log: StepLog) -> CellRecord:
+        _check_locked(run, cell.id)
         build_dependencies(run, cell, log)
         return test_wheel(run, cell, now, framework, log)
 
@@ -130,10 +133,16 @@ def _pin(run: Run, record: CellRecord) -> Pin | None:
     return pin.changed(sha256=record.framework.sha256) if pin and record.framework else None
 
 
+def _check_locked(run: Run, cell_id: str) -> None:
+    """Raises what kept the cell from being locked, unless it concerns only suites that will not run."""
+    locked = run.lock.cells[cell_id]
+    if locked.problem and not (locked.build and run.options.import_only):
+        raise (InfrastructureError if locked.infrastructure else CellError)(locked.problem)
+
+
 def _fetch_framework(run: Run, record: CellRecord, log: StepLog) -> CellRecord:
     locked = run.lock.cells[record.id]
-    if locked.problem:
-        raise (InfrastructureError if locked.infrastructure else CellError)(locked.problem)
+    _check_locked(run, record.id)
     if not locked.framework:
         log.say("This cell has no framework.")
         return record

@@ -33,6 +33,14 @@ def test_a_matrix_with_no_tests_is_imported_with_only_the_wheels_requirements(pr
     assert "python -c 'import tiny'" in shell.text
 
 
+def test_requirements_of_the_tests_that_cannot_be_locked_stop_only_the_tests(project):
+    project.configure(test={"requires": ["no-such-package"]})
+    imported = project.wheelgrid("run", "--import-only")
+    assert "imported tiny" in imported.record()["reason"] and "no-such-package" in imported.record()["reason"]
+    assert "no-such-package" in project.wheelgrid("test", folder=imported.folder, code=1).cause()
+    assert project.wheelgrid("run", code=1).record()["step"] == "lock"
+
+
 def test_an_import_does_not_meet_a_publishs_demand_for_tests(project, tmp_path):
     project.configure(publish=[{"to": (tmp_path / "bucket").as_uri(), "branches": ["main"]}]).commit()
     refused = project.wheelgrid("run", "--import-only", *PUSH, code=4)

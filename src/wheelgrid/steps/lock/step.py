@@ -35,6 +35,7 @@ from wheelgrid.packages.index import filename_in, list_wheels
 from wheelgrid.packages.project import build_requirements, own_requirements, read_project, suite_requirements
 from wheelgrid.packages.resolve import Needs, resolve
 from wheelgrid.steps.lock.choose import choose_newest
+from wheelgrid.steps.lock.framework_cuda import cuda_misfit
 from wheelgrid.steps.lock.from_source import Setting, resolve_with_sources
 from wheelgrid.steps.lock.offers import (
     UnpublishedError,
@@ -155,12 +156,14 @@ class _Locker:
                     f"but {'the given lock' if before else pin.url} holds {pin.version}.",
                     "Run without --lock." if before else "Correct framework.version or framework.url.",
                 )
+            if not before and (misfit := cuda_misfit(metadata, cell)):
+                self._notes.add(misfit)
         path = self._checkout / settings.package.path
         project = self._once(path, partial(read_project, path))
         environment = partial(self._environment, cell, pin, metadata)
         # The wheel's other requirements can wait until it is built, but a source must be in the lock.
         sources = own_requirements(settings, project) if settings.package.build_from_source else ()
-        return CellLock(
+        for_build = CellLock(
             framework=pin,
             framework_source=before.framework_source if before else source_of(settings.framework),
             build=environment(
@@ -168,15 +171,20 @@ class _Locker:
                 build_requirements(settings, project, self._checkout) + (() if settings.test.suites else sources),
                 before.build if before else None,
             ),
-            suites={
+        )
+        try:
+            suites = {
                 name: environment(
                     suite,
                     suite_requirements(suite, project, self._checkout, settings.framework.package) + sources,
                     before.suites.get(name) if before else None,
                 )
                 for name, suite in settings.test.suites.items()
-            },
-        )
+            }
+        except CellError as error:
+            # The cell fails, but `run --import-only` needs no more than this.
+            return for_build.changed(problem=self._machine.redact(str(error)))
+        return for_build.changed(suites=suites)
 
     def _inspect(self, pin: Pin, *, needed: bool) -> tuple[Pin, Metadata]:
         try:

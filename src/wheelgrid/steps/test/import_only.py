@@ -25,6 +25,8 @@ def import_wheel(run: Run, cell: Cell, record: CellRecord, framework: Pin | None
         outcome = _import(workdir, work, task)
     suites = cell.settings.test.suites
     left = f"--import-only left out the tests of {listing(suites)}" if suites else "the matrix names no tests"
+    if problem := run.lock.cells[cell.id].problem:
+        left += f", whose requirements cannot be locked: {' '.join(problem.splitlines()[:2]).rstrip('.')}"
     log.say(reason := f"{outcome}; {left}")
     return record.changed(
         status="untested",
@@ -48,11 +50,11 @@ def _gpus_for(run: Run, cell: Cell, log: StepLog) -> list[Gpu]:
 def _work(workdir: WorkDir, record: CellRecord, wheel: Path, groups: list[list[Gpu]]) -> tuple[Work, Import]:
     run, cell = workdir.run, workdir.cell
     test, locked = cell.settings.test, run.lock.cells[cell.id]
-    if test.suites:
+    if test.suites and locked.suites:
         name, suite = next(iter(test.suites.items()))
         environment = locked.suites[name]
     else:
-        # With no suite, only the build's image is locked.
+        # With no suite, or none that could be locked, only the build's image is locked.
         assert locked.build
         name, suite = DEFAULT_SUITE, test.changed(image=None, python=None)
         environment = locked.build
