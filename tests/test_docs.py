@@ -76,10 +76,11 @@ def test_the_tutorial_works_as_written(blank):
     )
     project.write({"setup.py": (project.root / "setup.py").read_text().replace(".cu", "")}).commit()
     steps = commands(REPOSITORY / "docs" / "tutorial.md")
-    assert [words[0] for words in steps] == ["init", "plan", "run", "repro", "repro", "run", "report"]
+    assert [words[0] for words in steps] == ["init", "run", "plan", "run", "repro", "repro", "run", "report"]
     cells = f"*-py{PYTHON.replace('.', '')}-*"
-    init, plan, run, shell, worktree, again, report = ([w.replace("*-py312-*", cells) for w in s] for s in steps)
+    init, first, plan, run, shell, worktree, again, report = ([w.replace("*-py312-*", cells) for w in s] for s in steps)
     project.wheelgrid(*init, folder=None)
+    assert "imported tiny" in project.wheelgrid(*first, folder=None).out
     project.wheelgrid(*plan, folder=None)
     record = re.search(r"replay: wheelgrid repro (.*)", project.wheelgrid(*run, folder=None, code=1).out)[1]
     assert "test_answer.py" in project.wheelgrid("repro", record, *shell[2:], folder=None, typed="ls tests\n").out

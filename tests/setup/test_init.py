@@ -1,12 +1,15 @@
 import json
+import re
+import shutil
 import subprocess
 import sys
 import tomllib
 
 import pytest
-from support.project import PROJECTS, Project, git
+from support.project import PROJECTS, REPOSITORY, Project, git
 
 from wheelgrid.base.errors import ConfigError
+from wheelgrid.base.globs import matching
 from wheelgrid.machine.gpus import Gpu
 from wheelgrid.model.config.matrix import read_matrix
 from wheelgrid.model.templates import cell_values
@@ -21,6 +24,8 @@ CPU_TEST = {"tests/test_plain.py": "def test_plain(): pass\n"}
 GPU_TEST = {"tests/test_device.py": "def test_device(): x.to('cuda')\n"}
 L4 = Gpu("0", "GPU-a", "L4", "8.9", "550.54")
 GATED = {"setup.py": "import paddle\nsetup(CUDAExtension if paddle.is_compiled_with_cuda() else CppExtension)"}
+ROCM_URL = '[submodule "hipify_torch"]\nurl = https://git.example/ROCm/hipify_torch'
+NATIVE_BY_DEFAULT = "if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)\n set(CMAKE_CUDA_ARCHITECTURES native)\nendif()"
 ON_STREAM = {"csrc/kernel.cu": "void f() { k<<<1, 1, 0, x.stream()>>>(); }"}
 
 
@@ -45,17 +50,20 @@ def settings(project, event="local"):
 def test_a_cuda_project_goes_from_init_to_a_tested_wheel(blank):
     blank.copy_from(PROJECTS / "tiny").write({"include/tinyfw.h": "#define TINYFW_ANSWER 42\n", **GPU_TEST})
     blank.edit("setup.py", "import tinyfw\n", "").edit("setup.py", ", tinyfw.get_include()", "")
+    (blank.root / "tests/test_answer.py").rename(blank.root / "tests/test_answer_cpu.py")
     blank.edit("pyproject.toml", '"tinyfw"', "").commit()
     said = blank.wheelgrid("init", folder=None).out
-    assert "wrote      wheelgrid.toml" in said and said.endswith("Next: wheelgrid run\n")
-    record = blank.wheelgrid("run").record()
+    assert "wrote      wheelgrid.toml" in said and said.endswith("Next: wheelgrid run --import-only\n")
+    imported = blank.wheelgrid("run", "--import-only")
+    assert (imported.record()["status"], imported.record()["suites_not_run"]) == ("untested", ["cpu", "gpu"])
+    record = blank.wheelgrid("run", folder=imported.folder).record()
     assert (record["status"], record["tests"]["passed"], record["suites_not_run"]) == ("passed", 1, ["gpu"])
     nox = [sys.executable, "-m", "nox", "--list"]
     listed = subprocess.run(nox, cwd=blank.root, env=blank.environment(), capture_output=True, text=True)
     assert f"build_ops({record['id']})" in listed.stdout
 
 
-def test_a_script_of_another_name_in_a_subfolder_builds(blank):
+def test_a_script_of_another_name_builds_and_the_tests_get_the_package_beside_it(blank):
     script = "from setuptools import Extension, setup\nsetup(name='one', ext_modules=[Extension('one', ['one.c'])])\n"
     module = """\
         #include <Python.h>
@@ -65,7 +73,9 @@ def test_a_script_of_another_name_in_a_subfolder_builds(blank):
     test = "import one\ndef test_doc():\n    assert one.__doc__ == 'It is one.'\n"
     blank.write({"my ops/setup_ops.py": script, "my ops/one.c": module, "test/test_one.py": test})
     git(blank.root, "init", "-q")
-    blank.write({"test/test_script.py": "import one\nassert one.__doc__\n"}).commit()
+    other = "from setuptools import setup\nsetup(name='two', packages=['two'], install_requires=['one'])\n"
+    blank.write({"my ops/setup.py": other, "my ops/two/__init__.py": "from one import __doc__\n"})
+    blank.write({"test/test_script.py": "import one, two\nassert two.__doc__ == one.__doc__\n"}).commit()
     assert blank.wheelgrid("init", "--json").json["found"]["setup_script"] == "setup_ops.py"
     record = blank.wheelgrid("run").record()
     assert [suite["tests"]["passed"] for suite in record["suites"].values()] == [1, 1]
@@ -139,36 +149,64 @@ def test_tests_that_can_use_a_gpu_get_one(empty):
         "test/test_pair.py": "@skipif(torch.cuda.device_count() < 2)\ndef test_pair(): x.to('cuda:1')\n",
     }
     init(empty.write(TORCH | files))
-    assert suites_of(empty) == {
-        "cpu": (0, "test/test_add.py"),
-        "gpu": (1, "test"),
-        "multi-gpu": (2, "test/test_pair.py"),
-    }
-    assert settings(empty).test.suites["gpu"].exclude == ("test/test_pair.py",)
-    for event, optional in (("local", [False, True, True]), ("pr", [False] * 3)):
+    assert suites_of(empty) == {"gpu": (1, "test/test_add.py"), "multi-gpu": (2, "test/test_pair.py")}
+    for event, optional in (("local", [True, True]), ("pr", [False, False])):
         assert [suite.optional for suite in settings(empty, event).test.suites.values()] == optional
 
 
 @pytest.mark.parametrize(
-    ("code", "on_cpu"),
+    ("name", "code", "gpus"),
     [
-        ("D = 'cuda' if torch.cuda.is_available() else 'cpu'\ndef test_a(): x.to(D)", ["tests"]),
-        ("def test_a(): pass\n@skipIf(not torch.cuda.is_available())\ndef test_b(): x.cuda()", ["tests"]),
-        ("def test_a(): pass\ndef test_b(): x.cuda()", ["tests/test_plain.py", "tests/test_x.py::test_a"]),
-        (
-            "class T(TestCase):\n def go(s): x.cuda()\n def test_a(s): pass\n def test_b(s): s.go()",
-            ["tests/test_plain.py", "tests/test_x.py::T::test_a"],
-        ),
-        ("class TestX:\n def setUp(s): set_device('gpu')\n def test_a(s): pass", ["tests/test_plain.py"]),
-        ("pytestmark = skipif(not torch.cuda.is_available())\ndef test_a(): pass", ["tests/test_plain.py"]),
-        ("def test_a(on_device): pass", ["tests/test_plain.py"]),
+        ("test_x.py", "def test_a(): pass  # no cuda here", 0),
+        ("test_x.py", "def test_a(): pass\ndef test_b(): x.cuda()", 1),
+        ("test_x.py", "from helpers import DEVICE\ndef test_a(): pass", 1),
+        ("kernels/test_x.py", "def test_a(on_device): pass", 1),
+        ("gpu/test_x.py", "def test_a(): pass", 1),
+        ("cpu/test_x.py", "def test_a(): assert not x.is_cuda", 0),
+        ("test_x.py", "def test_a(): dist.init_process_group(backend)", 2),
+        ("test_x.py", "@skipif(torch.cuda.device_count() < 4)\ndef test_a(): pass", 4),
     ],
-    ids=["falls back", "skips", "mixed", "method", "set-up", "all skip", "fixture"],
 )
-def test_the_suite_with_no_gpu_has_the_tests_that_pass_without_one(empty, code, on_cpu):
-    fixture = "@fixture\ndef on_device(): return x.cuda()"
-    init(empty.write(TORCH | CPU_TEST | {"tests/test_x.py": code, "tests/conftest.py": fixture}))
-    assert suites_of(empty) == {"cpu": (0, *on_cpu), "gpu": (1, "tests")}
+def test_a_file_that_may_use_a_gpu_gets_one(empty, name, code, gpus):
+    helpers = {"tests/helpers.py": "DEVICE = 'cuda'", "tests/kernels/conftest.py": "def on_device(): return x.cuda()"}
+    init(empty.write(TORCH | helpers | {f"tests/{name}": code}))
+    assert suites_of(empty) == {"default": (gpus, "tests")}
+
+
+def test_a_file_that_falls_back_to_the_cpu_runs_on_both(empty):
+    chooses = "D = 'cuda' if torch.cuda.is_available() else 'cpu'\ndef test_a(): x.to(D)\n"
+    init(empty.write(TORCH | {"tests/test_a.py": chooses, "tests/test_b.py": f"{chooses}def test_b(): x.cuda()"}))
+    assert suites_of(empty) == {"cpu": (0, "tests/test_a.py"), "gpu": (1, "tests")}
+
+
+def test_with_no_framework_any_test_may_reach_the_kernels(empty):
+    init(empty.write(KERNEL | CPU_TEST | {"setup.py": ""}))
+    assert suites_of(empty) == {"default": (1, "tests")}
+
+
+@pytest.mark.parametrize("communicating", [2, 40])
+def test_a_large_suite_of_mixed_tests_fits_on_a_screen(empty, communicating):
+    mixed = "def test_a(): pass\ndef test_b(): x.cuda()"
+    files = {f"tests/ops/test_{n}.py": mixed if n % 2 else "def test_a(): pass" for n in range(100)}
+    ranks = {f"tests/ops/test_ranks_{n}.py": "def test_a(): connect('nccl')" for n in range(communicating)}
+    init(empty.write(TORCH | files | ranks))
+    lines = (empty.root / "wheelgrid.toml").read_text().splitlines()
+    assert len(lines) <= 40 and max(map(len, lines)) <= 120
+    gpus = {}
+    for suite in settings(empty).test.suites.values():
+        for name in set(matching(suite.paths, files | ranks)) - set(matching(suite.exclude, files | ranks)):
+            gpus[name] = min(suite.gpus, gpus.get(name, suite.gpus))
+    assert gpus.keys() == {*files, *ranks}
+    assert {gpus[name] for name in ranks} == {2}
+    assert all(gpus[name] for name, code in files.items() if code == mixed)
+    assert 0 in gpus.values()
+
+
+@pytest.mark.parametrize(("gpus", "for_cpu_folder"), [([], 0), ([L4], 1)])
+def test_this_repositorys_operators_get_both_suites(empty, gpus, for_cpu_folder):
+    shutil.copytree(REPOSITORY / "ops", empty.root / "ops", ignore=shutil.ignore_patterns("build", "__pycache__"))
+    said = {suite.name: (suite.gpus, *suite.paths) for suite in init(empty, gpus=gpus).found.suites}
+    assert suites_of(empty) == said == {"cpu": (for_cpu_folder, "ops/tests/cpu"), "gpu": (1, "ops/tests/gpu")}
 
 
 def test_tests_are_found_by_pytests_settings_and_scripts_are_run_as_such(empty):
@@ -238,6 +276,7 @@ def test_paddle_is_the_cpu_build_with_a_waiver_only_where_there_is_no_gpu(empty)
         ("import torch; setup(install_requires=['torch<2.9'], flags=['-std=c++17'])", "min_cxx_standard", None),
         ("flags = ['-gencode', 'arch=compute_86,code=sm_86']", "gpu_archs", ("8.6",)),
         ("flags = ['-arch=sm_90a', '-arch=sm_80']", "gpu_archs", ("8.0",)),
+        ("flags = ['-arch=sm_90a', '-arch=sm_89']", "gpu_archs", ("9.0a",)),
         ("import torch; setup(libraries=['cublas'])", "cuda_libraries", False),
         ("import paddle; setup(libraries=['cufft'])", "cuda_libraries", True),
     ],
@@ -253,6 +292,96 @@ def test_a_missing_submodule_is_fetched_first_unless_the_build_does_not_name_it(
         git(empty.root, "update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},{path}")
     assert "--recursive third_party/cutlass && wheelgrid run" in init(empty).next_command
     assert settings(empty).package.optional_submodules == ("docs/theme",)
+
+
+@pytest.mark.parametrize(
+    ("path", "files", "optional"),
+    [
+        ("ck", {"setup.py": "if IS_ROCM:\n  run('git submodule update ck')\nelse:\n  use('cutlass')"}, True),
+        ("ck", {"setup.py": "if not torch.version.hip:\n  use('cutlass')\nelse:\n  use('ck')"}, True),
+        ("ck", {"CMakeLists.txt": "if(USE_HIP)\n add_subdirectory(ck)\nendif()"}, True),
+        ("ck", {"csrc/a.h": "#ifdef USE_ROCM\n#include <ck/a.h>\n#endif"}, True),
+        ("ck", {"csrc/rocm/a.h": "#include <ck/a.h>"}, True),
+        ("hipify_torch", {"setup.py": "use('hipify_torch')", ".gitmodules": ROCM_URL}, True),
+        ("ck", {"setup.py": "if IS_ROCM or IS_CUDA:\n  use('ck')"}, False),
+        ("ck", {"setup.py": "if IS_ROCM:\n  pass\nelse:\n  use('ck')"}, False),
+        ("ck", {"CMakeLists.txt": "if(USE_HIP)\nelse()\n add_subdirectory(ck)\nendif()"}, False),
+        ("ck", {"csrc/a.h": "#ifndef USE_ROCM\n#include <ck/a.h>\n#endif"}, False),
+    ],
+)
+def test_a_submodule_that_only_rocm_uses_is_optional(empty, path, files, optional):
+    empty.write(TORCH | files)
+    git(empty.root, "update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},{path}")
+    assert ("submodule update" not in init(empty).next_command) == optional
+    assert (path in settings(empty).package.optional_submodules) == optional
+
+
+@pytest.mark.parametrize(
+    ("files", "env"),
+    [
+        ({"setup.py": "if os.environ.get('OPS_CUDA', 'no').lower() == 'yes': pass"}, {"OPS_CUDA": "yes"}),
+        ({"setup.py": "on = os.getenv('WITH_CUDA', 'False')\nif on != 'False': pass"}, {"WITH_CUDA": "True"}),
+        ({"setup.py": "if 'BUILD_OPS' in os.environ: pass"}, {"BUILD_OPS": "1"}),
+        ({"setup.py": "if check_env_flag('USE_GPU'): pass"}, {"USE_GPU": "1"}),
+        ({"CMakeLists.txt": 'option(ENABLE_CUDA "Build (GPU)" OFF)'}, {"CMAKE_ARGS": "-DENABLE_CUDA=ON"}),
+        ({"setup.py": "os.getenv('USE_CUDA', '1'); os.getenv('NO_CUDA'); os.getenv('SKIP_CUDA_BUILD')"}, {}),
+        ({"setup.py": "import torch; os.getenv('FORCE_CUDA'); os.getenv('CUDA_HOME'); os.getenv('CC')"}, {}),
+        ({"CMakeLists.txt": 'option(USE_CUDA "" ON)\noption(USE_HIP "" OFF)\noption(TEST_CUDA "" OFF)'}, {}),
+        ({"setup.py": "os.getenv('OPS_CUDA_ARCHS', '70;75').split(';')"}, {"OPS_CUDA_ARCHS": "80;90"}),
+        ({"setup.py": "a = os.getenv('GPU_ARCHS') or '7.0'\na.split(',')"}, {"GPU_ARCHS": "8.0,9.0"}),
+        ({"setup.py": "os.getenv('NVCC_ARCH', 'sm_61')"}, {"NVCC_ARCH": "sm_80"}),
+        ({"setup.py": "flag = '-arch=sm_%s' % os.environ['OPS_CC']"}, {"OPS_CC": "80"}),
+        ({"CMakeLists.txt": NATIVE_BY_DEFAULT}, {"CMAKE_ARGS": "-DCMAKE_CUDA_ARCHITECTURES=80;90"}),
+        ({"setup.py": "os.getenv('TARGET_ARCH', 'x86_64'); os.getenv('ROCM_ARCH', 'gfx90a')"}, {}),
+        ({"setup.py": "os.getenv('TORCH_CUDA_ARCH_LIST'); os.getenv('MY_CUDA_ARCHS')"}, {}),
+    ],
+)
+def test_the_builds_own_variables_turn_the_kernels_on_and_name_the_architectures(empty, files, env):
+    init(empty.write(KERNEL | {"setup.py": ""} | files))
+    build = settings(empty).build
+    assert build.env == env
+    takes_one = {"NVCC_ARCH", "OPS_CC"} & env.keys()
+    assert build.gpu_archs == (("8.0",) if takes_one else ("8.0", "9.0"))
+
+
+def test_a_meson_option_turns_the_kernels_on(empty):
+    option = "option('with-cuda', type: 'feature', value: 'disabled')"
+    init(empty.write(KERNEL | {"pyproject.toml": "build-system.build-backend = 'mesonpy'", "meson.options": option}))
+    assert settings(empty).build.config_settings == {"setup-args": "-Dwith-cuda=enabled"}
+
+
+@pytest.mark.parametrize(
+    ("named", "cuda", "archs", "refused"),
+    [
+        ((30, 35, 50, 52, 60, 61, 70, 75, 86), "cu129", ("5.0",), "3.0, 3.5"),
+        ((30,), "cu130", ("8.0", "9.0"), "3.0"),
+        ((61, 80), "cu129", ("8.0",), None),
+    ],
+)
+def test_an_architecture_that_no_toolkit_compiles_is_not_written(empty, named, cuda, archs, refused):
+    done = init(empty.write(KERNEL | {"setup.py": str([f"arch=compute_{n},code=sm_{n}" for n in named])}))
+    assert (settings(empty).cuda, settings(empty).build.gpu_archs) == (cuda, archs)
+    assert re.findall(r"names the architecture (.*?), which", str(done.notes)) == ([refused] if refused else [])
+
+
+@pytest.mark.parametrize(("library", "waived"), [("cudart", ["toolkit-library"]), ("cudart_static", [])])
+def test_a_build_that_links_the_toolkits_libraries_is_for_users_who_have_them(empty, library, waived):
+    init(empty.write(KERNEL | {"setup.py": f"Extension(libraries=['{library}'])"}))
+    assert [waiver.code for waiver in settings(empty).audit.waive] == waived
+
+
+@pytest.mark.parametrize(
+    ("files", "requires"),
+    [
+        ({"setup.py": "run(['cmake', '.'])", "CMakeLists.txt": "cmake_minimum_required(VERSION 3.18)"}, ("cmake",)),
+        ({"setup.py": "run(['cmake', '.'])", "CMakeLists.txt": "cmake_minimum_required(VERSION 3.2)"}, ("cmake<4",)),
+        ({"setup.py": "setup(setup_requires=read('requirements.txt'))"}, ("requirements.txt",)),
+        ({"setup.py": "setup(install_requires=read('requirements.txt'))"}, ()),
+    ],
+)
+def test_the_build_gets_what_its_script_calls_or_reads(empty, files, requires):
+    init(empty.write(KERNEL | {"requirements.txt": "numpy"} | files))
+    assert settings(empty).build.requires + settings(empty).build.requires_from == requires
 
 
 def test_an_extension_deep_in_a_large_repository_is_found_with_only_its_own_tests(empty, monkeypatch):
@@ -278,16 +407,16 @@ def test_an_extension_deep_in_a_large_repository_is_found_with_only_its_own_test
 
 
 @pytest.mark.parametrize(("tests", "why"), [({}, "no tests"), (GPU_TEST, "need a GPU")])
-def test_where_no_test_can_run_the_next_command_only_builds(empty, tests, why):
+def test_where_no_test_can_run_the_next_command_still_imports(empty, tests, why):
     done = init(empty.write(TORCH | tests))
-    assert "--no-test" in done.next_command and why in done.notes[0]
+    assert done.next_command.endswith("--import-only") and not done.test_command and why in done.notes[0]
 
 
 def test_the_hosts_gpu_and_driver_shape_the_cell(empty):
     done = init(empty.write(KERNEL | GPU_TEST | {"setup.py": ""}), gpus=[L4])
     cell = settings(empty)
     assert (cell.cuda, cell.build.gpu_archs) == ("cu129", ("8.0", "8.9", "9.0"))
-    assert "--no-test" not in done.next_command
+    assert done.test_command
 
 
 @pytest.mark.parametrize("python", ["3.13", "3.14"])

@@ -38,6 +38,8 @@ def init(arguments: Namespace, request: Request, screen: Screen) -> int:
         screen.say((f"{'skipped':11}", "yellow"), f"{path}, which is there already")
     for note in done.notes:
         screen.say((note, "yellow"))
+    if done.test_command:
+        screen.say(f"Once the wheel imports, `{done.test_command}` runs the tests.")
     screen.say("Next: ", (done.next_command, "bold"))
     screen.answer(asdict(done))
     return 0
@@ -47,6 +49,8 @@ def _findings(found: Survey) -> Iterator[tuple[str, str]]:
     yield "package", found.package + (f", built by {found.setup_script}" if found.setup_script else "")
     yield "framework", f"{found.framework or 'none'}{found.framework_version}"
     yield "kernels", "CUDA" if found.has_kernels else "none"
+    if found.switches:
+        yield "behind", listing(switch.name for switch in found.switches)
     yield "python", found.requires_python or "any"
     if found.cxx_standard:
         yield "standard", f"C++{found.cxx_standard}"

@@ -11,76 +11,79 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from wheelgrid.base.errors import ConfigError
 from wheelgrid.base.words import listing
 from wheelgrid.environment.images.recipe import default_cudas, default_pythons
-from wheelgrid.machine.drivers import is_too_old
 from wheelgrid.machine.gpus import Gpu
-from wheelgrid.model.frameworks import Paddle
+from wheelgrid.model.frameworks import Paddle, framework_named
+from wheelgrid.model.toolkits import why_not_compilable
+from wheelgrid.packages.requirements import name_of
+from wheelgrid.setup.init.choice import Choice, choose, choose_gpu_archs, least_cxx_standard
+from wheelgrid.setup.init.devices import is_named_for_cpu
 from wheelgrid.setup.init.suites import GuessedSuite
 from wheelgrid.setup.init.survey import Survey
+from wheelgrid.setup.init.switches import Switch
 
 _PADDLE_INDEX = "https://www.paddlepaddle.org.cn/packages/{channel}/{{cuda}}/"
 _TORCH_NIGHTLIES = "https://download.pytorch.org/whl/nightly/{cuda}/"
-_OLD_ARCH = re.compile(r"[3-6]\.|7\.[0-2]")
-_CPU_PADDLE_FLAGS = """\
-# Unoptimized, a kernel file keeps unused code of paddle/extension.h that only GPU Paddle can resolve.
-env = { NVCC_PREPEND_FLAGS = "-Xcompiler=-O2" }"""
-_CPU_PADDLE_WAIVER = """\
-[audit]
-waive = [{ code = "toolkit-library", reason = "Paddle's builder links libcudart, which only GPU Paddle brings." }]"""
-_PUBLISH_EXAMPLE = """\
-# Only a push uploads, and only where an entry like this matches it.
-# [[publish]]
-# to = "s3://my-wheels/{cuda}/"
-# tags = ["v*"]"""
+_WIDTH = 120
 
 
 @dataclass(frozen=True)
 class FirstMatrix:
     text: str
     notes: tuple[str, ...]
+    suites: tuple[GuessedSuite, ...]
     # Whether a suite can run on the host that it was written on.
     testable_here: bool
 
 
-@dataclass(frozen=True)
-class _Choice:
-    """The first cell's framework and CUDA, with the reasons that a user would not guess."""
-
-    framework: str | None
-    version: str
-    cuda: str
-    reasons: tuple[str, ...]
-
-
 def first_matrix(survey: Survey, gpus: Sequence[Gpu], arch: str) -> FirstMatrix:
     """Returns the matrix for a host of this CPU architecture, with these GPUs."""
-    choice = _choose(survey, gpus)
+    choice = choose(survey, gpus)
     suites = survey.suites
-    if choice.framework == "paddlepaddle-gpu":
+    reasons = list(choice.reasons)
+    if choice.framework == "paddlepaddle-gpu" and survey.cpu_tests:
         suites = _all_on_gpus(suites)
+        reasons.append("GPU Paddle cannot be imported without a driver, so every suite has a GPU.")
     tables = (
         _package_table(survey),
         _axes_table(survey, choice.cuda, arch),
         _framework_table(survey, choice),
         _build_table(survey, choice, gpus),
-        [_CPU_PADDLE_WAIVER] if choice.framework == "paddlepaddle" and choice.cuda != "cpu" else [],
+        _audit_table(survey, choice),
         _test_tables(survey, suites),
-        [_PUBLISH_EXAMPLE],
     )
     text = "\n\n".join("\n".join(lines) for lines in tables if lines) + "\n"
     testable = any(suite.gpus <= len(gpus) for suite in suites)
-    return FirstMatrix(text, (*choice.reasons, *_notes(survey, testable)), testable)
+    return FirstMatrix(text, (*reasons, *_notes(survey, testable), *_build_notes(survey, choice)), suites, testable)
 
 
 def _all_on_gpus(suites: Sequence[GuessedSuite]) -> tuple[GuessedSuite, ...]:
-    """GPU Paddle cannot be imported without a driver, and it puts tensors on the GPU unasked."""
+    """The `gpu` suite already runs what the `cpu` one does, but for the files that are named for the CPU."""
     covered = any(suite.name == "gpu" for suite in suites)
-    kept = (suite for suite in suites if not (covered and suite.name == "cpu"))
-    return tuple(replace(s, name="gpu" if s.name == "cpu" else s.name, gpus=s.gpus or 1) for s in kept)
+    kept = []
+    for suite in suites:
+        paths = suite.paths
+        if suite.name == "cpu" and covered:
+            paths = tuple(filter(is_named_for_cpu, paths))
+        if paths:
+            kept.append(replace(suite, paths=paths, gpus=suite.gpus or 1))
+    return tuple(kept)
+
+
+def _build_notes(survey: Survey, choice: Choice) -> Iterator[str]:
+    if choice.cuda == "cpu":
+        return
+    if refused := [arch for arch in survey.fixed_gpu_archs if why_not_compilable(arch, choice.cuda)]:
+        yield (
+            f"The build names the architecture {listing(refused)}, which {choice.cuda} cannot compile for. "
+            "Unless it asks nvcc first, take that out of the build."
+        )
+    if _needs_toolkit_to_import(survey, choice):
+        yield "The wheel will link libraries of the CUDA toolkit, so its users need one. [audit] waives that."
 
 
 def _notes(survey: Survey, testable: bool) -> Iterator[str]:
     if not survey.suites:
-        yield "There are no tests, so a wheel can be built and audited but not proven. Add test.paths."
+        yield "There are no tests, so a wheel can be built, audited and imported, but not proven. Add test.paths."
     elif not testable and not survey.imports_without_wheel:
         yield "Every test seems to need a GPU that this host lacks. Run `wheelgrid test` on one that has it."
     if survey.imports_without_wheel:
@@ -90,6 +93,8 @@ def _notes(survey: Survey, testable: bool) -> Iterator[str]:
         )
     if survey.unknown_imports:
         yield f"The tests import {', '.join(survey.unknown_imports)}; add what is not yours to test.requires."
+    for companion in survey.companions:
+        yield f"The tests import {listing(companion.modules)}, so test.before installs it with {companion.script}."
     if survey.other_packages:
         yield f"{listing(survey.other_packages)} could be built too: run init with --package DIR and -m FILE."
     if survey.needed_submodules:
@@ -101,51 +106,12 @@ def _key(name: str, value: object) -> str:
 
 
 def _literal(name: str, value: str | Sequence[str]) -> str:
+    return _escaped(_key(name, value))
+
+
+def _escaped(text: str) -> str:
     """For the project's own names, in which braces are no template."""
-    return re.sub(r"\{[a-z]\w*\}", r"{\g<0>}", _key(name, value))
-
-
-def _choose(survey: Survey, gpus: Sequence[Gpu]) -> _Choice:
-    framework, version, reasons = survey.framework, survey.framework_version, []
-    kernels = survey.has_kernels
-    if framework == "paddlepaddle" and kernels:
-        # Only CPU Paddle can be imported, and so tested, on a host with no driver.
-        builds = survey.kernels_are_optional or not survey.gpu_paddle_call
-        useful = survey.cpu_tests or not (survey.gpu_tests or survey.kernels_are_optional)
-        if gpus or not builds or not useful:
-            framework = "paddlepaddle-gpu"
-        elif survey.kernels_are_optional:
-            kernels = False
-            reasons.append(
-                "This host has no GPU, so the cell has CPU Paddle, for which the script compiles no kernels. "
-                "The comment in [framework] says what a CUDA cell needs."
-            )
-        else:
-            reasons.append("This host has no GPU, so the cell has CPU Paddle. Its kernels run only with GPU Paddle.")
-    if not kernels and framework != "paddlepaddle-gpu":
-        return _Choice(framework, version, "cpu", tuple(reasons))
-    why_12 = _why_cuda_12(survey, gpus)
-    if framework == "torch":
-        # PyTorch refuses an nvcc of another major version, and its default wheels are for CUDA 13 from 2.11 on.
-        if not _accepts_torch(version, range(11, 40)):
-            return _Choice(framework, version, "cu129", ())
-        why_12 = why_12 if _accepts_torch(version, range(1, 11)) else None
-        version = str(SpecifierSet(version) & "<2.11") if why_12 else version
-    if why_12:
-        reasons.append(f"The cell is for CUDA 12, since {why_12}.")
-    return _Choice(framework, version, "cu129" if why_12 else "cu130", tuple(reasons))
-
-
-def _why_cuda_12(survey: Survey, gpus: Sequence[Gpu]) -> str | None:
-    if survey.cuda_12_call:
-        return f"the kernels use {survey.cuda_12_call}, which CUDA 13 has dropped"
-    if old := [arch for arch in (*survey.fixed_gpu_archs, *(gpu.capability for gpu in gpus)) if _OLD_ARCH.match(arch)]:
-        return f"CUDA 13 cannot compile for the architecture {old[0]}"
-    return "this host's driver is too old for CUDA 13" if any(is_too_old(gpu, "cu130") for gpu in gpus) else None
-
-
-def _accepts_torch(version: str, minors: range) -> bool:
-    return any(SpecifierSet(version).filter(f"2.{minor}.{patch}" for minor in minors for patch in range(4)))
+    return re.sub(r"\{[a-z]\w*\}", r"{\g<0>}", text)
 
 
 def _pythons(requires_python: str, arch: str) -> list[str]:
@@ -175,8 +141,7 @@ def _axes_table(survey: Survey, cuda: str, arch: str) -> list[str]:
     pythons = _pythons(survey.requires_python, arch)
     python = next(p for p in (f"3.{sys.version_info.minor}", "3.12", *pythons) if p in pythons)
     return [
-        "# One cell to start with. Each further value multiplies the cells.",
-        "[matrix]",
+        "[matrix]  # one cell to start with; each further value multiplies the cells",
         _key("cuda", [cuda])
         + ("" if cuda == "cpu" else f"  # the default images have {', '.join(default_cudas(arch))}"),
         _key("python", [python]) + f"  # the package accepts {', '.join(pythons)}",
@@ -184,7 +149,7 @@ def _axes_table(survey: Survey, cuda: str, arch: str) -> list[str]:
     ]
 
 
-def _framework_table(survey: Survey, choice: _Choice) -> list[str]:
+def _framework_table(survey: Survey, choice: Choice) -> list[str]:
     if not (framework := choice.framework):
         return []
     lines = ["[framework]", _key("package", framework)]
@@ -202,62 +167,117 @@ def _framework_table(survey: Survey, choice: _Choice) -> list[str]:
             f'# To run kernels on a GPU,{cuda} make the package "paddlepaddle-gpu", and add:',
             f"# {stable}",
         ]
-    return [*lines, "# For nightlies, add:", f"# {_key('index', nightlies)}"]
+    return [*lines, f"# For nightlies, add: {_key('index', nightlies)}"]
 
 
-def _build_table(survey: Survey, choice: _Choice, gpus: Sequence[Gpu]) -> list[str]:
+def _build_table(survey: Survey, choice: Choice, gpus: Sequence[Gpu]) -> list[str]:
     lines = ["[build]"]
     if survey.has_kernels and choice.cuda != "cpu":
-        present = {gpu.capability for gpu in gpus if re.fullmatch(r"[0-9]+\.[0-9]", gpu.capability)}
-        archs, fixed = sorted({"8.0", "9.0", *present}, key=float), survey.fixed_gpu_archs
-        # Of those that a script names, it may add some only under a condition.
-        archs = [arch for arch in archs if arch in fixed] or list(fixed[:1]) or archs
-        lines.append(_key("gpu-archs", archs) + ("  # the build names its own" if fixed else ""))
+        archs = choose_gpu_archs(survey, choice.cuda, gpus)
+        lines.append(_key("gpu-archs", archs) + _about_archs(survey))
+        lines += _build_variables(survey, archs)
         # A CUDA build of a framework brings the libraries, and the image's stubs do for linking.
         brought = choice.framework in ("torch", "paddlepaddle-gpu")
         if survey.finds_torch_with_cmake or (survey.links_cuda_libraries and not brought):
             lines.append(_key("cuda-libraries", True))
         if choice.framework == "paddlepaddle":
-            lines.append(_CPU_PADDLE_FLAGS)
-    least, who = _least_cxx_standard(choice)
+            lines.append('env.NVCC_PREPEND_FLAGS = "-Xcompiler=-O2"  # drops unused code that only GPU Paddle resolves')
+    least, who = least_cxx_standard(choice)
     if survey.cxx_standard and survey.cxx_standard < least:
         lines.append(f"min-cxx-standard = {least}  # the build asks for C++{survey.cxx_standard}, which {who} refuses")
-    # With no suite, the wheel's requirements are resolved under the build's.
-    requires = survey.build_requires + (() if survey.suites else survey.capped_requires)
-    lines += [_key("requires", requires)] if requires else []
-    lines += [_literal("requires-from", survey.build_requires_from)] if survey.build_requires_from else []
+    requires = survey.build_requires
+    if not survey.suites:
+        # The wheel's requirements are then resolved under the build's.
+        requires += survey.capped_requires
+    if requires:
+        lines += _list("requires", requires)
+    if survey.build_requires_from:
+        lines += _list("requires-from", survey.build_requires_from)
     return [*lines, "host-fallback = true  # a local run with no Docker engine uses the host"]
 
 
-def _least_cxx_standard(choice: _Choice) -> tuple[int, str]:
-    if choice.framework == "torch":
-        return 20 if _accepts_torch(choice.version, range(11, 40)) else 17, "PyTorch"
-    if choice.framework:
-        return 17, "Paddle"
-    return 17 if choice.cuda == "cu130" else 0, "CUDA 13"
+def _about_archs(survey: Survey) -> str:
+    if survey.arch_variable:
+        return f"  # the build takes them from {survey.arch_variable.name}; change both"
+    return "  # the build names its own" if survey.fixed_gpu_archs else ""
+
+
+def _build_variables(survey: Survey, archs: Sequence[str]) -> list[str]:
+    """Returns the keys that turn the kernels on, and that give the build its architectures."""
+    settings = list(survey.switches)
+    if variable := survey.arch_variable:
+        settings.append(Switch(variable.place, variable.name, variable.value_for(archs)))
+    lines = [_key(f"env.{setting.name}", setting.value) for setting in settings if setting.place == "env"]
+    # scikit-build, scikit-build-core and most scripts that run CMake read this variable.
+    if for_cmake := [f"-D{setting.name}={setting.value}" for setting in settings if setting.place == "cmake"]:
+        lines.append(_key("env.CMAKE_ARGS", " ".join(for_cmake)))
+    # A setting holds one argument.
+    if for_meson := [f"-D{setting.name}={setting.value}" for setting in settings if setting.place == "meson"]:
+        lines.append(_key("config-settings.setup-args", for_meson[0]))
+    return lines
+
+
+def _needs_toolkit_to_import(survey: Survey, choice: Choice) -> bool:
+    return not choice.framework and (survey.links_cuda_runtime or survey.links_cuda_libraries)
+
+
+def _audit_table(survey: Survey, choice: Choice) -> list[str]:
+    if choice.cuda == "cpu":
+        return []
+    if choice.framework == "paddlepaddle":
+        reason = "Paddle's builder links libcudart, which only GPU Paddle brings."
+    elif _needs_toolkit_to_import(survey, choice):
+        reason = "Its users have the CUDA toolkit."
+    else:
+        return []
+    return ["[audit]", f'waive = [{{ code = "toolkit-library", reason = "{reason}" }}]']
 
 
 def _test_tables(survey: Survey, suites: Sequence[GuessedSuite]) -> list[str]:
     if not suites:
         return ["# [test]", '# paths = ["tests"]', "# gpus = 1"]
-    needs = {**survey.test_references, "requires": survey.test_requires + survey.capped_requires}
-    lines = ["[test]", *(_literal(key, names) for key, names in needs.items() if names)]
+    lines = ["[test]", *_what_tests_need(survey)]
     if len(suites) == 1:
-        return [*lines, *_suite_keys(suites[0])]
-    lines = [*lines, ""] if len(lines) > 1 else []
+        return [*lines, *_suite_keys(suites[0], "")]
     for suite in suites:
-        lines += [f"[test.suites.{suite.name}]", *_suite_keys(suite), ""]
-    if not (optional := [f"test.suites.{suite.name}.optional = true" for suite in suites if suite.gpus]):
-        return lines[:-1]
-    comment = "# On your own machine, a suite that lacks its GPUs is reported as not run. In CI that is an error."
-    return [*lines, comment, "[[override]]", 'when = { event = "local" }', *optional]
+        lines += _suite_keys(suite, f"suites.{suite.name}.")
+    if any(suite.gpus for suite in suites):
+        optional = "test.optional = true  # here, but not in CI, a suite that lacks its GPUs is reported as not run"
+        lines += ["", "[[override]]", 'when = { event = "local" }', optional]
+    return lines
 
 
-def _suite_keys(suite: GuessedSuite) -> Iterator[str]:
-    paths = _literal("paths", suite.paths)
-    yield paths if len(paths) < 120 else paths.replace('["', '[\n  "', 1).replace('", "', '",\n  "')[:-1] + ",\n]"
+def _what_tests_need(survey: Survey) -> Iterator[str]:
+    requires = [*survey.test_requires, *survey.capped_requires]
+    own = {*framework_named(survey.framework).distributions, survey.distribution}
+    for companion in survey.companions:
+        requires += ["setuptools", *(text for text in companion.requires if name_of(text) not in own)]
+    for key, names in {**survey.test_references, "requires": list(dict.fromkeys(requires))}.items():
+        if names:
+            yield from _list(key, names)
+    if survey.companions:
+        yield from _list("before", [companion.install_command for companion in survey.companions])
+
+
+def _suite_keys(suite: GuessedSuite, prefix: str) -> Iterator[str]:
+    yield from _list(f"{prefix}paths", suite.paths)
     if suite.exclude:
-        yield _literal("exclude", suite.exclude)
+        yield from _list(f"{prefix}exclude", suite.exclude)
     if suite.scripts:
-        yield 'isolate = "file"\ncommand = "python {file}"  # these have no test functions'
-    yield f"gpus = {suite.gpus}"
+        yield f'{prefix}isolate = "file"'
+        yield f'{prefix}command = "python {{file}}"  # these have no test functions'
+    yield f"{prefix}gpus = {suite.gpus}"
+
+
+def _list(name: str, values: Sequence[str]) -> list[str]:
+    """Returns a key's lines, each filled as far as a screen is wide."""
+    first, *rest = (_escaped(json.dumps(value, ensure_ascii=False)) for value in values)
+    lines = [f"{name} = [{first}"]
+    for value in rest:
+        if len(lines[-1]) + len(value) < _WIDTH - len(", ]"):
+            lines[-1] += f", {value}"
+        else:
+            lines[-1] += ","
+            lines.append(f"  {value}")
+    lines[-1] += "]"
+    return lines

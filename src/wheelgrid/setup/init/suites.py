@@ -2,16 +2,25 @@
 
 import re
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from wheelgrid.base.globs import is_test_file, member_matches
-from wheelgrid.base.imports import DISTRIBUTIONS, imported_by, parse
-from wheelgrid.setup.init.devices import TestCase, cases_in, definitions_in
+from wheelgrid.base.globs import is_test_file, matching, member_matches
+from wheelgrid.base.imports import DISTRIBUTIONS, imported_by
+from wheelgrid.setup.init.devices import (
+    code_of,
+    falls_back,
+    gpus_for,
+    has_test_functions,
+    is_named_for_cpu,
+    is_named_for_gpu,
+)
+from wheelgrid.setup.init.paths import as_folders, folders_for_tests, name_files
 from wheelgrid.setup.init.tree import Tree, folder_of
 
-_TEST_FOLDER = re.compile(r"(unit_?)?tests?|testing")
+# More paths than this would not leave the matrix on one screen.
+_MOST_ENTRIES = 6
 _PYTEST_FILES = ("pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
 
 
@@ -32,9 +41,11 @@ def find_tests(tree: Tree, package: str, modules: Collection[str]) -> list[str]:
         files = [name for name in tree.under(folder, tests=True) if not re.search(r"(^|/)benchmarks?/", name)]
         tests = [name for name in files if is_test_file(name) or any(member_matches(name, p) for p in patterns)]
         # Outside a folder for tests, test.py is as often a program that evaluates a model.
-        tests = [n for n in tests if _test_folders(n) or re.search(r"\bdef test|\bassert", tree.text(n))]
+        tests = [n for n in tests if folders_for_tests(n) or re.search(r"\bdef test|\bassert", tree.text(n))]
         places = [Path(folder, place) for place in _setting(tree, folder, "testpaths")]
-        tests = [name for name in tests if any(map(Path(name).is_relative_to, places))] or tests
+        if listed := {name for name in tests if any(map(Path(name).is_relative_to, places))}:
+            # A project leaves its GPU tests out of testpaths so that a plain pytest passes without one.
+            tests = [name for name in tests if name in listed or (folders_for_tests(name) and is_named_for_gpu(name))]
         # A folder that is a package itself has tests of its own, which need not concern this one.
         if folder != package and tree.is_package(folder):
             tests = [name for name in tests if imported_by([tree.text(name)], optional=True) & set(modules)]
@@ -49,15 +60,10 @@ def _setting(tree: Tree, folder: str, key: str) -> list[str]:
     return re.findall(r"[\w*?./-]+", re.sub(r"#.*", "", next(values, "")))
 
 
-def _test_folders(name: str) -> list[Path]:
-    """The folders above a file that are for tests, the widest first."""
-    return [parent for parent in reversed(Path(name).parents) if any(map(_TEST_FOLDER.fullmatch, parent.parts))]
-
-
 def _helpers(tree: Tree, tests: Sequence[str]) -> list[str]:
     """The files beside and above the tests that they may use, and a package's own testing.py."""
     above = {parent.as_posix() for name in tests for parent in Path(name).parents}
-    beside = {folder.as_posix() for name in tests for folder in _test_folders(name)}
+    beside = {folder.as_posix() for name in tests for folder in folders_for_tests(name)}
     lines = (line for name in tests for line in tree.text(name).splitlines() if "import " in line)
     words = set(re.findall(r"\w+", " ".join(lines)))
 
@@ -84,53 +90,70 @@ def imports_of_tests(tree: Tree, tests: Sequence[str]) -> set[str]:
     return imported - (own - DISTRIBUTIONS.keys()) - sys.stdlib_module_names - {"pytest", "_pytest"}
 
 
-def guess_suites(tree: Tree, tests: Sequence[str], blocked: Collection[str]) -> list[GuessedSuite]:
+def guess_suites(tree: Tree, tests: Sequence[str], blocked: Collection[str], *, all_on_gpu: bool) -> list[GuessedSuite]:
     """Returns the suites, none of them empty. Files that import a module of `blocked` stay out of the one for CPUs.
 
-    If any test can use a GPU, all of them run on one: a test may reach the GPU in ways that its code does not show.
+    `all_on_gpu` is for a package whose callers name no device, so that a test's code shows nothing.
     """
-    shared = definitions_in(parse(tree.text(name)) for name in _helpers(tree, tests))
-    cases = {name: cases_in(name, parse(tree.text(name)), shared) for name in tests}
-    scripts = {name: found[0] for name, found in cases.items() if found[0].id == name and parse(tree.text(name)).body}
-    cases = {name: found for name, found in cases.items() if name not in scripts}
-    has_gpu_tests = any(case.can_use_gpu for found in cases.values() for case in found)
-    stuck = {name for name in cases if has_gpu_tests and imported_by([tree.text(name)]) & set(blocked)}
-    on_cpu = [path for name in cases.keys() - stuck for path in _without_gpu(name, cases[name])]
-    suites = [GuessedSuite("cpu", _as_folders(tree, on_cpu), 0)]
-    if has_gpu_tests:
-        several = {name: most for name, found in cases.items() if (most := max(case.gpus for case in found)) > 1}
-        only_several = {name for name in several if not _passes_on_one_gpu(cases[name])}
-        paths = _as_folders(tree, cases) if cases.keys() - only_several else ()
-        exclude = tuple(sorted(only_several - set(paths)))
-        suites += [
-            GuessedSuite("gpu", tuple(path for path in paths if path not in only_several), 1, exclude),
-            GuessedSuite("multi-gpu", tuple(sorted(several)), max(several.values(), default=0)),
-        ]
-    for name, on_gpu in (("scripts", False), ("gpu-scripts", True)):
-        chosen = {path: case.gpus * on_gpu for path, case in scripts.items() if case.can_use_gpu == on_gpu}
-        suites.append(GuessedSuite(name, tuple(chosen), max(chosen.values(), default=0), scripts=True))
+    codes = {name: code for name in tests if (code := code_of(tree.text(name)))}
+    helpers = {name: code_of(tree.text(name)) for name in _helpers(tree, tests)}
+    used = {name: _helpers_of(name, code, helpers) for name, code in codes.items()}
+    gpus = {name: gpus_for(name, code, used[name]) for name, code in codes.items()}
+    if all_on_gpu:
+        gpus = {name: count if is_named_for_cpu(name) else max(count, 1) for name, count in gpus.items()}
+    files = {name: count for name, count in gpus.items() if has_test_functions(codes[name])}
+    scripts = {name: count for name, count in gpus.items() if name not in files}
+    on_cpu = [name for name, count in files.items() if not count]
+    on_cpu += [name for name, count in files.items() if count == 1 and falls_back(name, [codes[name], *used[name]])]
+    suites = _gpu_suites(tree, files)
+    if suites:
+        on_cpu = [name for name in on_cpu if not imported_by([codes[name]]) & set(blocked)]
+    suites.insert(0, _suite(tree, "cpu", on_cpu, 0))
+    if len(suites) > 1 and _is_long(suites[0]):
+        # The GPU suite runs the others too.
+        suites[0] = _suite(tree, "cpu", _largest_part(files, on_cpu), 0)
+    suites.append(_suite(tree, "scripts", [name for name, count in scripts.items() if not count], 0, scripts=True))
+    gpu_scripts = [name for name, count in scripts.items() if count]
+    suites.append(_suite(tree, "gpu-scripts", gpu_scripts, max(scripts.values(), default=0), scripts=True))
     return [suite for suite in suites if suite.paths]
 
 
-def _without_gpu(name: str, cases: Sequence[TestCase]) -> list[str]:
-    """The file, or if some of its tests would fail, the ids of those that pass."""
-    passing = [case.id for case in cases if case.runs_without_gpu]
-    return passing if not passing or any(case.insists for case in cases) else [name]
+def _helpers_of(test: str, code: str, helpers: Mapping[str, str]) -> list[str]:
+    """Returns the code of each conftest.py above a test, and of the helpers that it imports."""
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"(?m)^.*\bimport .*", code))))
+
+    def is_used(helper: Path) -> bool:
+        if helper.name == "conftest.py":
+            return Path(test).is_relative_to(helper.parent)
+        return helper.stem in words
+
+    return [text for name, text in helpers.items() if is_used(Path(name))]
 
 
-def _passes_on_one_gpu(cases: Sequence[TestCase]) -> bool:
-    return any(case.gpus == 1 for case in cases) and not any(case.gpus > 1 and case.insists for case in cases)
+def _gpu_suites(tree: Tree, gpus: Mapping[str, int]) -> list[GuessedSuite]:
+    """If any file may use a GPU, all get one but those named for the CPU: a test need not show how it reaches it."""
+    most = max(gpus.values(), default=0)
+    if not most:
+        return []
+    files = [name for name in gpus if not is_named_for_cpu(name)]
+    single = _suite(tree, "gpu", [name for name in files if gpus[name] <= 1], 1)
+    several = _suite(tree, "multi-gpu", [name for name in files if gpus[name] > 1], most)
+    if _is_long(several):
+        return [_suite(tree, "gpu", files, most)]
+    return [single, several]
 
 
-def _as_folders(tree: Tree, chosen: Collection[str]) -> tuple[str, ...]:
-    """A test folder stands for its files where it holds no others, so that new tests are picked up."""
-    wanted = set(chosen)
-    others = [name for name in tree.files if is_test_file(name) and name not in wanted]
-    mixed = {parent for name in others for parent in Path(name).parents}
+def _suite(tree: Tree, name: str, files: Collection[str], gpus: int, *, scripts: bool = False) -> GuessedSuite:
+    paths, exclude = name_files(tree, files)
+    return GuessedSuite(name, paths, gpus, exclude, scripts)
 
-    def widest(name: str) -> str:
-        # Given a folder, pytest would pass over a file such as test.py.
-        folders = _test_folders(name) if is_test_file(name) else []
-        return next((folder.as_posix() for folder in folders if folder not in mixed), name)
 
-    return tuple(sorted(set(map(widest, chosen))))
+def _is_long(suite: GuessedSuite) -> bool:
+    return len(suite.paths) + len(suite.exclude) > _MOST_ENTRIES
+
+
+def _largest_part(files: Collection[str], chosen: Collection[str]) -> list[str]:
+    """Returns as many of the chosen files as a few entries can name."""
+    entries = as_folders(chosen, set(files) - set(chosen))
+    largest = sorted(entries, key=lambda entry: (not is_named_for_cpu(entry), -len(matching([entry], chosen))))
+    return matching(largest[:_MOST_ENTRIES], chosen)

@@ -2,22 +2,35 @@
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 
 from wheelgrid.base.imports import imported_by
 from wheelgrid.model.frameworks import Paddle, PyTorch, framework_named
 from wheelgrid.packages.project import listed, read_project, setuptools_options
 from wheelgrid.packages.requirements import name_of
-from wheelgrid.setup.init.declared import declarations, needs_of
+from wheelgrid.setup.init.companions import Companion, find_companions
+from wheelgrid.setup.init.declared import Declaration, declarations, needs_of
+from wheelgrid.setup.init.gpu_archs import ArchVariable, arch_variable, fixed_gpu_archs
+from wheelgrid.setup.init.recipe import Recipe, read_native_code, read_recipe
+from wheelgrid.setup.init.submodules import needed_submodules
 from wheelgrid.setup.init.suites import GuessedSuite, find_tests, guess_suites, imports_of_tests
-from wheelgrid.setup.init.tree import NATIVE_SUFFIXES, Tree, folder_of
+from wheelgrid.setup.init.switches import Switch, kernel_switches
+from wheelgrid.setup.init.tree import NATIVE_SUFFIXES, Tree
 
-_LINKS_LIBRARY = re.compile(r"""(?i)(["']|-l|CUDA::)(cublas(lt)?|cusparse|cusolver|cudnn|cufft|curand|nvrtc)\b""")
+_LINKS_LIBRARY = re.compile(
+    r"""(?i)(["']|-l|CUDA::|\{CUDA_)(cublas(lt)?|cusparse|cusolver|cudnn|cufft|curand|nvrtc)(\b|_LIB)"""
+)
+# The helpers that give setuptools a CUDA extension all link the shared runtime.
+_LINKS_RUNTIME = re.compile(
+    r"""(["']|-l|CUDA::)cudart\b|(?i:CudaExtension)\(|RUNTIME_LIBRARY\W+Shared|dependency\(.cuda"""
+)
+_COMPILES_CUDA = re.compile(r"CUDAExtension\(|(?i:enable_language)\s*\(\s*CUDA|\bLANGUAGES\b[^)]*\bCUDA\b")
 # PyTorch's CMake files look for every library, whichever the package uses.
 _FINDS_TORCH = re.compile(r"(?i)find_package\s*\(\s*Torch\b")
 _STANDARD = re.compile(r"(?:std[= ](?:c|gnu)\+\+|(?:CXX|CUDA)_STANDARD[ =]+|(?:cxx|cuda)_std_)([12][0-9])\b")
@@ -31,6 +44,8 @@ _PADDLE_GPU_INTERFACE = re.compile(r"(\.|->)stream\(\)|\bGPUContext\b|\bGetCurre
 @dataclass(frozen=True)
 class Survey:
     package: str
+    # Its name on an index, if that is written out.
+    distribution: str
     # Folders that hold further extensions.
     other_packages: tuple[str, ...]
     setup_script: str | None
@@ -42,13 +57,17 @@ class Survey:
     has_kernels: bool
     # The script compiles them only against GPU Paddle, and otherwise builds operators for the CPU.
     kernels_are_optional: bool
+    # What turns them on, where they are off by default.
+    switches: tuple[Switch, ...]
     # What the kernels call that CPU Paddle lacks, or CUDA 13 does.
     gpu_paddle_call: str | None
     cuda_12_call: str | None
+    arch_variable: ArchVariable | None
     # The architectures that the build names itself, with no way to choose others.
     fixed_gpu_archs: tuple[str, ...]
     cxx_standard: int | None
     links_cuda_libraries: bool
+    links_cuda_runtime: bool
     finds_torch_with_cmake: bool
     # Submodules that are not checked out, by whether the build names them.
     needed_submodules: tuple[str, ...]
@@ -62,6 +81,7 @@ class Survey:
     # The suites' paths, by whether they get a GPU.
     cpu_tests: tuple[str, ...]
     gpu_tests: tuple[str, ...]
+    companions: tuple[Companion, ...]
     # The extras, groups and files that say what tests need, by matrix key.
     test_references: dict[str, list[str]]
     test_requires: tuple[str, ...]
@@ -83,10 +103,8 @@ def survey_project(checkout: Path, given_package: str | None) -> Survey:
     scripts = [name for name in tree.setup_scripts(package) if any_name or posixpath.basename(name) == "setup.py"]
     script_name = posixpath.basename(scripts[0]) if scripts else None
     script = tree.text(scripts[0]) if scripts else ""
-    recipes = (name for name in files if name.endswith(("CMakeLists.txt", ".cmake", "meson.build", "pyproject.toml")))
-    recipe = re.sub(r"(?m)^\s*#.*", "", "\n".join([script, *map(tree.text, recipes)]))
-    native = "\n".join(tree.text(name) for name in files if name.endswith((*NATIVE_SUFFIXES, ".h", ".cuh", ".hpp")))
-    native = re.sub(r"(?s)//[^\n]*|/\*.*?\*/", "", native)
+    recipe = read_recipe(tree, script, files)
+    native = read_native_code(tree, (name for name in files if name.endswith((*NATIVE_SUFFIXES, ".h", ".cuh", ".hpp"))))
     options = setuptools_options(checkout / package, script_name)
     in_script = listed(options.get("install_requires"))
     running = [*project.dependencies, *in_script]
@@ -94,12 +112,12 @@ def survey_project(checkout: Path, given_package: str | None) -> Survey:
     known = framework_named(framework)
     declared = list(declarations(tree, package, project))
 
-    for_build = [d for d in declared if d.key == "requires-from" and d.is_for("build", package)]
+    for_build = [d for d in declared if _is_for_build(d, package, script, options)]
     provided = [*known.distributions, "setuptools", *map(name_of, project.build_requires)]
-    build = needs_of(for_build, imported_by([script]), provided, declared)
+    build = needs_of(for_build, imported_by([script]) | _tools_called_by(script), provided, declared)
 
     # An extension module has no .py file; only the build's own files name it.
-    built = set(re.findall(r"""["'(]\s*(\w+)""", f"{recipe} '{project.name.replace('-', '_')}"))
+    built = set(re.findall(r"""["'(]\s*(\w+)""", f"{recipe.text} '{project.name.replace('-', '_')}"))
     top_modules = {Path(name).parent.name for name in files if name.endswith("/__init__.py")}
     tests = find_tests(tree, package, (built - imported_by([script]) | top_modules) - {*known.modules, "numpy"})
     tests = [name for name in tests if not _in_other_package(name, package, other_packages)]
@@ -110,41 +128,82 @@ def survey_project(checkout: Path, given_package: str | None) -> Survey:
     }
     imports = (imports_of_tests(tree, tests) | plugins) - set(known.modules)
     test = needs_of(for_tests, imports, [*known.distributions, project.name, *map(name_of, running)], declared)
-    suites = guess_suites(tree, tests, test.without_wheel)
+    companions = tuple(find_companions(tree, scripts, tests))
 
-    optional = "is_compiled_with_cuda" in script and "CppExtension" in script
-    gpu_call = _PADDLE_GPU_INTERFACE.search(native) or re.search(r"is_compiled_with_cuda|paddle\.version\.cuda", script)
+    has_kernels = any(name.endswith(".cu") for name in files) or bool(_COMPILES_CUDA.search(recipe.text))
+    offered = known.build_variables(())
+    switches = tuple(switch for switch in kernel_switches(recipe) if has_kernels and switch.name not in offered)
+    # With a framework a test names its device, and a package whose kernels are optional has a way without them.
+    suites = guess_suites(tree, tests, test.without_wheel, all_on_gpu=has_kernels and not framework and not switches)
+
     # A project that tests the version has a way for each.
     old_call = not re.search(r"CUB_VERSION|CCCL_|VER\w* *>=? *1(3|209)", native) and _REMOVED_IN_CUDA_13.search(native)
-    needed = [name for name in tree.missing_submodules if _is_named(name, recipe, native)]
+    needed = needed_submodules(tree, recipe.text, native)
+    own_variable = arch_variable(recipe)
+    provided_modules = built.union(*(companion.modules for companion in companions))
     return Survey(
         package=package,
+        distribution=canonicalize_name(str(options.get("name") or project.name)),
         other_packages=tuple(other_packages),
         setup_script=None if script_name == "setup.py" else script_name,
         framework=framework,
         framework_version=version,
         requires_python=project.requires_python or str(options.get("python_requires", "")),
-        has_kernels=any(name.endswith(".cu") for name in files) or "CUDAExtension(" in script,
-        kernels_are_optional=optional,
-        gpu_paddle_call=gpu_call[0].lstrip(".->") if gpu_call else None,
+        has_kernels=has_kernels,
+        kernels_are_optional="is_compiled_with_cuda" in script and "CppExtension" in script,
+        switches=switches,
+        gpu_paddle_call=_gpu_paddle_call(script, native),
         cuda_12_call=old_call[0] if old_call else None,
-        fixed_gpu_archs=_fixed_gpu_archs(recipe),
-        cxx_standard=min(map(int, _STANDARD.findall(recipe)), default=None),
-        links_cuda_libraries=bool(_LINKS_LIBRARY.search(recipe)),
-        finds_torch_with_cmake=bool(_FINDS_TORCH.search(recipe)),
+        arch_variable=own_variable,
+        fixed_gpu_archs=() if own_variable else fixed_gpu_archs(recipe),
+        cxx_standard=min(map(int, _STANDARD.findall(recipe.text)), default=None),
+        links_cuda_libraries=bool(_LINKS_LIBRARY.search(recipe.text)),
+        links_cuda_runtime=bool(_LINKS_RUNTIME.search(recipe.text)),
+        finds_torch_with_cmake=bool(_FINDS_TORCH.search(recipe.text)),
         needed_submodules=tuple(needed),
         unused_submodules=tuple(name for name in tree.missing_submodules if name not in needed),
-        build_requires=build.requires,
+        build_requires=_with_fitting_cmake(build.requires, recipe),
         build_requires_from=tuple(build.references.get("requires-from", ())),
         capped_requires=tuple(r for r in in_script if _is_capped(r) and name_of(r) not in known.distributions),
         suites=tuple(suites),
         cpu_tests=tuple(path for suite in suites if not suite.gpus for path in suite.paths),
         gpu_tests=tuple(path for suite in suites if suite.gpus for path in suite.paths),
+        companions=companions,
         test_references=test.references,
         test_requires=(*test.requires, *listed(options.get("tests_require"))),
         imports_without_wheel=test.without_wheel,
-        unknown_imports=tuple(name for name in test.unknown if name not in built),
+        unknown_imports=tuple(name for name in test.unknown if name not in provided_modules),
     )
+
+
+def _is_for_build(declaration: Declaration, package: str, script: str, options: Mapping[str, object]) -> bool:
+    if declaration.key != "requires-from":
+        return False
+    # The lock can read only a setup_requires that is written out.
+    computed = "setup_requires" in script and not options.get("setup_requires")
+    is_read_by_script = posixpath.basename(declaration.name) in script
+    return declaration.is_for("build", package) or (computed and is_read_by_script)
+
+
+def _tools_called_by(script: str) -> set[str]:
+    """Returns the programs that a script expects of the system, and that have wheels."""
+    return {tool for tool in ("cmake", "ninja") if re.search(rf"""(?i)["'](-G ?)?{tool}["' ]""", script)}
+
+
+def _with_fitting_cmake(requires: tuple[str, ...], recipe: Recipe) -> tuple[str, ...]:
+    """CMake 4 refuses a project that is written for one before 3.5."""
+    too_old = re.search(r"(?i)cmake_minimum_required\s*\(\s*VERSION\s+(2\.\d+|3\.[0-4])(\.\d+)*[\s)]", recipe.cmake)
+    if not too_old:
+        return requires
+    return (*(text for text in requires if text != "cmake"), "cmake<4")
+
+
+def _gpu_paddle_call(script: str, native: str) -> str | None:
+    # A script that hands the answer to the compiler has code for either Paddle.
+    if re.search(r"-D\w+=\{.*is_compiled_with_cuda", script):
+        return None
+    call = _PADDLE_GPU_INTERFACE.search(native) or re.search(r"is_compiled_with_cuda|paddle\.version\.cuda", script)
+    return call[0].lstrip(".->") if call else None
 
 
 def _in_other_package(name: str, package: str, others: Sequence[str]) -> bool:
@@ -167,18 +226,3 @@ def _framework(script: str, native: str, building: Sequence[str], running: Seque
 
 def _is_capped(requirement: str) -> bool:
     return any(not clause.operator.startswith(">") for clause in Requirement(requirement).specifier)
-
-
-def _fixed_gpu_archs(recipe: str) -> tuple[str, ...]:
-    if re.search(r"ARCH_LIST|get_device_(capability|properties)|compute_[{%'\"]", recipe):
-        return ()
-    named = re.findall(r"(?:code=|arch[= ])sm_([0-9]+)([0-9][af]?)\b", recipe)
-    return tuple(dict.fromkeys(f"{major}.{minor}" for major, minor in named))
-
-
-def _is_named(submodule: str, recipe: str, native: str) -> bool:
-    """A build that walks a folder such as third_party may use whatever lies in it."""
-    name, parent = posixpath.basename(submodule), posixpath.basename(folder_of(submodule))
-    walked = re.search(rf"add_subdirectory\s*\(\s*{re.escape(parent)}\s*\)|submodule", recipe)
-    included = re.search(rf"#\s*include.*\b{re.escape(name)}/", native)
-    return bool(walked or included or re.search(rf"(?i)\b{re.escape(name)}\b", recipe))

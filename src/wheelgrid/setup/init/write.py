@@ -5,7 +5,7 @@ import os
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from wheelgrid.base.errors import ConfigError
@@ -26,6 +26,8 @@ class Initialized:
     skipped: tuple[str, ...]
     notes: tuple[str, ...]
     next_command: str
+    # What runs the tests after that, where some can run on this host.
+    test_command: str | None
 
 
 def initialize(
@@ -39,13 +41,13 @@ def initialize(
 ) -> Initialized:
     """Writes the files that the checkout lacks. `requirement` installs wheelgrid on another machine, if known."""
     name = _matrix_name(checkout, matrix)
-    files, notes, found = {name: ""}, [], None
+    files, notes, found, first = {name: ""}, [], None, None
     command = ["wheelgrid", "run", *(["-m", name] if matrix else [])]
     if not os.path.lexists(checkout / name):
         found = survey_project(checkout, package)
         first = first_matrix(found, gpus, host_arch())
         files[name], notes = first.text, list(first.notes)
-        command += [] if first.testable_here else ["--no-test"]
+        found = replace(found, suites=first.suites)
     files["noxfile.py"] = _noxfile(name, requirement)
     if workflows:
         files |= workflow_files(name, _main_branch(checkout), requirement, secrets_for(checkout / name))
@@ -60,11 +62,13 @@ def initialize(
         notes.append("The checkout has no commit yet. A run needs one.")
     command += [] if Path.cwd().is_relative_to(checkout) else ["--source", str(checkout)]
     skipped = tuple(path for path in files if path not in written)
-    next_command = shlex.join(command)
+    # A first run should not hang on what was guessed of the tests.
+    next_command = shlex.join([*command, "--import-only"] if first else command)
+    test_command = shlex.join(command) if first and first.testable_here else None
     if found and found.needed_submodules:
         update = ["git", "-C", str(checkout), "submodule", "update", "--init", "--recursive", *found.needed_submodules]
         next_command = f"{shlex.join(update)} && {next_command}"
-    return Initialized(found, written, skipped, tuple(notes), next_command)
+    return Initialized(found, written, skipped, tuple(notes), next_command, test_command)
 
 
 def _matrix_name(checkout: Path, given: Path | None) -> str:
