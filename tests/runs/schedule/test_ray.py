@@ -166,6 +166,8 @@ def test_cells_that_no_node_can_run_are_errors_and_the_others_go_on(project, hos
     assert (greedy["status"], greedy["wheel"]) == ("error", None)
     assert "needs 3 GPUs, and no x86_64 Ray node has more than 2" in greedy["cause"]
     assert "No Ray node can run aarch64 cells" in result.cause("*aarch64*")
+    imported = project.wheelgrid("run", "--import-only", "--cell", "*-greedy", *RAY, env=hosts.env).record()
+    assert (imported["status"], imported["import_only"]) == ("untested", True)
 
 
 def test_a_node_killed_in_a_build_costs_nothing_but_time(project, hosts, extra_node):

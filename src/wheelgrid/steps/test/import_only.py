@@ -60,8 +60,6 @@ def _work(workdir: WorkDir, record: CellRecord, wheel: Path, groups: list[list[G
         environment = locked.build
     modules = top_level_modules(wheel)
     named = [module for module in suite.imports or () if any(f"{module}.".startswith(f"{top}.") for top in modules)]
-    if not modules:
-        raise CellError(f"{wheel.name} holds no module to import.", "Check the package's list of modules.")
     task = ImportAsUser(
         gpu_groups=visible_as(groups, renumbered=run.runtime.isolated),
         cuda_major=0 if cell.cuda == "cpu" else int(cuda_major(cell.cuda)),
@@ -84,6 +82,8 @@ def _work(workdir: WorkDir, record: CellRecord, wheel: Path, groups: list[list[G
 
 def _import(workdir: WorkDir, work: Work, task: Import) -> str:
     """Returns what was observed, in words."""
+    if not task.imports:
+        return "the wheel holds no module to import"
     how = "as a user would"
     try:
         imported = import_as_user(workdir, work, task, task.imports)
