@@ -61,7 +61,7 @@ def unpack_origin(machine: Machine, origin: Origin, folder: Path) -> Path:
         with machine.cache.scratch() as scratch:
             try:
                 if zipfile.is_zipfile(archive):
-                    shutil.unpack_archive(archive, scratch / "all", "zip")
+                    _unzip(archive, scratch / "all")
                 else:
                     with tarfile.open(archive) as members:
                         members.extractall(scratch / "all", filter="data")
@@ -78,6 +78,15 @@ def unpack_origin(machine: Machine, origin: Origin, folder: Path) -> Path:
             "End the requirement's URL in #subdirectory=FOLDER.",
         )
     return package
+
+
+def _unzip(archive: Path, folder: Path) -> None:
+    """zipfile drops every file's mode, and a build may run a script of its own."""
+    with zipfile.ZipFile(archive) as members:
+        for member in members.infolist():
+            path = Path(members.extract(member, folder))
+            if (member.external_attr >> 16) & 0o111:
+                path.chmod(0o755)
 
 
 def describe(machine: Machine, package: Path, name: str) -> Metadata:
