@@ -33,6 +33,8 @@ def repro(arguments: Namespace, request: Request, screen: Screen) -> int:
         screen.say(f"  The recorded cause: {recorded.cause}")
     if result.same_bytes is not None:
         screen.say(f"The wheel's bytes {'match' if result.same_bytes else 'differ from'} the record.")
+    if result.why_other_bytes and not arguments.worktree:
+        screen.say(f"  {result.why_other_bytes}")
     for line in result.differences[:20]:
         screen.say(f"  {line}")
     if len(result.differences) > 20:

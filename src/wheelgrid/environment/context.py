@@ -7,6 +7,7 @@ from pathlib import Path
 from wheelgrid.base.files import sha256_of_value
 from wheelgrid.environment.runtime.job import Runtime
 from wheelgrid.machine.host import Machine
+from wheelgrid.model.compiles import COMPILE_RULES
 from wheelgrid.model.records import Cell, Lock, Pin, Plan
 from wheelgrid.model.runfolder import RunFolder
 
@@ -28,6 +29,11 @@ class Options:
     dependencies: Mapping[str, tuple[Pin, ...]] = field(default_factory=dict)
     # The folder with the wheel that the record was compared with.
     base: Path | None = None
+
+    @property
+    def rules(self) -> int:
+        """The compile rules to follow."""
+        return self.compile_rules or COMPILE_RULES
 
 
 @dataclass(frozen=True, repr=False)

@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,11 +19,12 @@ from wheelgrid.environment.context import Run
 from wheelgrid.environment.runtime.job import Ended, Launch, Mount, Runtime, Site
 from wheelgrid.environment.unpacked import obtain_unpacked
 from wheelgrid.environment.venv import assemble, site_of, unpack
-from wheelgrid.inside.build.tasks import CompileBytecode
+from wheelgrid.inside.build.tasks import WAITING_FOR_POOL, CompileBytecode
 from wheelgrid.inside.job import Job, LockedFramework, Task
 from wheelgrid.inside.test.tasks import OnGpus
 from wheelgrid.machine.cache.store import seal
 from wheelgrid.machine.gpus import Gpu
+from wheelgrid.machine.progress import Notice
 from wheelgrid.machine.steplog import StepLog
 from wheelgrid.model.config.settings import Stage
 from wheelgrid.model.frameworks import framework_named
@@ -111,7 +112,10 @@ class WorkDir:
             **work.stage.env,
         }
         glibc_minor = max(map(_least_glibc_minor, packages), default=0)
-        job = Job(work.task, cell.arch, env, work.stage.before, self._describe_framework(), glibc_minor, work.shell)
+        # Under earlier rules a variable could name only itself.
+        expanded = list(work.stage.env) if run.options.rules >= 3 else []
+        framework = self._describe_framework()
+        job = Job(work.task, cell.arch, env, work.stage.before, framework, glibc_minor, work.shell, expanded)
         return self._run(Launch(site, self.folder, tuple(mounts), tuple(work.gpus), work.memory, work.shell), job)
 
     def unpacked(self, site: Site, packages: Sequence[Pin]) -> list[Path]:
@@ -173,8 +177,12 @@ class WorkDir:
         with self.run.machine.cache.scratch(plain_path=not self.run.runtime.isolated) as folder:
             self._run(Launch(site, folder, tuple(mounts)), Job(CompileBytecode(modules), self.cell.arch, {}))
 
+    def _announce(self, output: bytes) -> None:
+        if WAITING_FOR_POOL.encode() in output:
+            self.run.machine.emit(Notice(WAITING_FOR_POOL, self.cell.id))
+
     def _run(self, launch: Launch, job: Job) -> tuple[dict[str, Any], Ended]:
-        result, ended = run_job(self.run.runtime, launch, job, self.log)
+        result, ended = run_job(self.run.runtime, launch, job, self.log, self._announce)
         if problem := result.get("problem"):
             raise (InfrastructureError if result.get("infrastructure") else CellError)(self.clean(problem))
         if job.shell and "problem" in result:
@@ -184,13 +192,20 @@ class WorkDir:
         return result, ended
 
 
-def run_job(runtime: Runtime, launch: Launch, job: Job, log: StepLog) -> tuple[dict[str, Any], Ended]:
+def run_job(
+    runtime: Runtime, launch: Launch, job: Job, log: StepLog, watch: Callable[[bytes], None] = lambda _: None
+) -> tuple[dict[str, Any], Ended]:
     """Runs `wheelgrid.inside` on the job. A result with an `exit_code` is that of a job that did not end well."""
     shutil.copytree(Path(inside.__file__).parent, launch.work / "tools/inside")
     job.write(launch.work / "job.json")
     log.start_part()
+
+    def write(output: bytes) -> None:
+        log.write(output)
+        watch(output)
+
     try:
-        ended = runtime.run(launch, log.write)
+        ended = runtime.run(launch, write)
     finally:
         log.flush()
     try:

@@ -36,6 +36,8 @@ class Job:
     least_glibc_minor: int = 0
     # Open a shell in place of doing the task.
     shell: bool = False
+    # Those of `env` that the matrix gives, in its order. Their values may name other variables.
+    expanded: Sequence[str] = ()
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps({**asdict(self), "kind": type(self.task).__name__}), encoding="utf-8")

@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import sys
 import venv
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -45,6 +45,7 @@ class Workspace(Generic[T]):
         venv.EnvBuilder(symlinks=True).create(root / "env")
         for name in ("home", "tmp"):
             (root / name).mkdir(exist_ok=True)
+        self._fixed: dict[str, str] = {}
         self.env = self._variables()
         frameworks = job.framework.distributions if job.framework else ()
         self._framework_installs = sorted(path.stem for path in self._metadata_folders(frameworks))
@@ -87,10 +88,18 @@ class Workspace(Generic[T]):
             "UV_LINK_MODE": "copy",
         }
         env.setdefault("PATH", os.defpath)
+        # PATH = "/opt/bin:$PATH" extends what the image sets.
         for name, value in self.job.env.items():
-            # PATH = "/opt/bin:$PATH" extends what the image sets.
-            env[name] = re.sub(rf"\$(?:{name}\b|\{{{name}\}})", env.get(name, "").replace("\\", r"\\"), value)
-        return {**env, "PATH": f"{root}/env/bin:{env['PATH']}"}
+            if name not in self.job.expanded:
+                env[name] = _expanded(value, {name: env.get(name, "")})
+        for name in self.job.expanded:
+            env[name] = _expanded(self.job.env[name], {name: "", **env, **self._fixed})
+        return {**env, **self._fixed, "PATH": f"{root}/env/bin:{env['PATH']}"}
+
+    def set_variables(self, values: Mapping[str, str]) -> None:
+        """Starts `env` anew with these, so that the matrix's variables can name them too."""
+        self._fixed.update(values)
+        self.env = self._variables()
 
     def run(self, arguments: list[str], cwd: Path, shown: str | None = None) -> None:
         """Runs a program in the job's environment, and ends the job if it fails."""
@@ -161,6 +170,11 @@ class Workspace(Generic[T]):
         for origin in os.fsdecode(located.stdout).split("\n"):
             if origin.startswith("/") and not origin.startswith(str(self.root / "env")):
                 raise ProblemError(f"{locked} is hidden by {origin}.\nTake that folder off PYTHONPATH.")
+
+
+def _expanded(text: str, values: Mapping[str, str]) -> str:
+    """Returns the text with the value of each $NAME or ${NAME} that has one. Others stay, as $ORIGIN must."""
+    return re.sub(r"\$(\w+)|\$\{(\w+)\}", lambda match: values.get(match[1] or match[2], match[0]), text)
 
 
 def shell_arguments(command: str) -> list[str]:

@@ -3,8 +3,10 @@
 from wheelgrid.model.stored import Value
 
 # A replay follows its record's rules, since they decide the bytes.
-# 1: each command as the build gave it. 2: unused Python bindings are left out, and nvcc is given a random seed.
-COMPILE_RULES = 2
+# 1: each compile is given paths and flags that are the same for every Python.
+# 2: unused Python bindings are also left out, and nvcc is given a random seed.
+# 3: only a command that is wholly known is rewritten, and only PyTorch's and Paddle's bindings are left out.
+COMPILE_RULES = 3
 
 
 class CompiledFile(Value):
@@ -20,3 +22,5 @@ class CompiledFile(Value):
     # None where no cache was asked.
     missed_because: str | None = None
     without_bindings: bool = False
+    # Whether the wrapper stood aside, for the reason in `missed_because`.
+    as_written: bool = False

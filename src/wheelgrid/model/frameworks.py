@@ -24,6 +24,8 @@ class Framework(Protocol):
     build_tools: tuple[str, ...] = ()
     # A Python expression: how many GPUs it sees.
     gpu_count: str | None = None
+    # Whether a file that names nothing of Python has been seen to give the same machine code without the bindings.
+    has_separable_bindings: bool = False
 
     def build_variables(self, gpu_archs: Sequence[str]) -> dict[str, str]:
         """Returns variables that make it build CUDA code for these architectures on a host with no GPU."""
@@ -37,6 +39,7 @@ class Paddle(Framework):
     modules = ("paddle", "paddle.utils.cpp_extension")
     undeclared_requires = ("setuptools",)
     gpu_count = "paddle.device.cuda.device_count()"
+    has_separable_bindings = True
 
     def build_variables(self, gpu_archs: Sequence[str]) -> dict[str, str]:
         # Paddle's builder fails on 9.0a or 9.0+PTX. Without the variable, the compiler wrapper adds the flags.
@@ -54,6 +57,7 @@ class PyTorch(Framework):
     # Without ninja it compiles one file at a time.
     build_tools = ("setuptools", "ninja")
     gpu_count = "torch.cuda.device_count()"
+    has_separable_bindings = True
 
     def build_variables(self, gpu_archs: Sequence[str]) -> dict[str, str]:
         return {"FORCE_CUDA": "1"} | ({"TORCH_CUDA_ARCH_LIST": ";".join(gpu_archs)} if gpu_archs else {})

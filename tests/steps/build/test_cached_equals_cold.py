@@ -39,6 +39,11 @@ CHANGES = {
     "has_include in Python's folder": (asking("__has_include(<Python.h>)"), "gcc -Ipython", {"python/Python.h": ""}),
     "has_include through CPATH": ({**asking("__has_include(<fast.h>)"), "more/fast.h": ""}, "gcc", {"CPATH": "more"}),
     "a header hides another": ({**including("<v.h>"), "b/v.h": ""}, "gcc -Ia -Ib", {"a/v.h": "#define V 2\n"}),
+    "a header hides another in a folder named like a dependency file": (
+        {**including("<conf.d/v.h>"), "a/conf.d/keep": "", "b/conf.d/v.h": ""},
+        "gcc -Ia -Ib",
+        {"a/conf.d/v.h": TWO},
+    ),
     "a symlink moves": ({**including("<v.h>"), "v.h": "-> one.h"}, "gcc -I.", {"v.h": "-> two.h"}),
     "has_include of a pasted name": (asking("__has_include(S(fast.h))", "#define S(x) #x"), "gcc", {"src/fast.h": ""}),
     "has_include above the source": (asking('__has_include("../fast.h")'), "gcc", {"fast.h": ""}),
@@ -77,6 +82,11 @@ CHANGES = {
     "a third option file": ({**PLAIN, "a": "@b", "b": "@c", "c": "-DV=1"}, "gcc @a", {"c": "-DV=2"}),
     "a specs file": ({**PLAIN, "s": "*cpp:\n+ -DV=1\n"}, "gcc -specs=s", {"s": "*cpp:\n+ -DV=2\n"}),
     "a script's variable": ({**PLAIN, "cc": '#!/bin/sh\nexec gcc $MORE "$@"'}, "./cc", {"MORE": "-DV=2"}),
+    "a script's own file": (
+        {"src/a.c": "int a(int b) { return b * 5; }", "cc": '#!/bin/sh\nexec gcc $(cat more) "$@"', "more": "-O0"},
+        "./cc",
+        {"more": "-O2"},
+    ),
     "a file that only the assembler reads": ({"src/a.c": EMBEDS, "blob": "1"}, "gcc", {"blob": "2"}),
     "an assembler on the PATH": (PLAIN, "gcc", {"bin/as": '#!/bin/sh\nexec /usr/bin/as --defsym V=2 "$@"'}),
     "the commit's time": ({"src/a.c": "char *a = __TIME__, *b = __DATE__;"}, "gcc", {"SOURCE_DATE_EPOCH": "1000000"}),
@@ -98,10 +108,11 @@ def test_no_object_is_stale(wrapper, files, compiler, change):
 
     before = compiled()
     assert compiled() == before
-    assert read_compiles(wrapper.root)[-1].cached or "incbin" in files["src/a.c"]
+    last = read_compiles(wrapper.root)[-1]
+    assert last.as_written if "incbin" in files["src/a.c"] or "-specs" in compiler else last.cached
     env |= {name: value for name, value in change.items() if name.isupper()}
     wrapper.write({name: text for name, text in change.items() if not name.isupper()})
-    assert compiled() == compiled(wrapper.cold) != before
+    assert compiled() == compiled(wrapper.plain) != before
 
 
 def test_a_known_kernel_is_not_even_preprocessed(wrapper, cuda_home):
@@ -111,7 +122,7 @@ def test_a_known_kernel_is_not_even_preprocessed(wrapper, cuda_home):
     command = f"{cuda_home('cu130')}/bin/nvcc --objdir-as-tempdir -c k.cu -o {wrapper.source}/out/k.o -MD -MF out/k.d"
 
     def compiled():
-        entry = wrapper(command, fixed_root=True)
+        entry = wrapper(command)
         made = [(wrapper.source / name).read_bytes() for name in ("out/k.o", "out/k.d")]
         wrapper.write({"out/k.o": None, "out/k.d": None})
         return entry.cached, bool(entry.peak_memory), made
@@ -151,7 +162,7 @@ def test_a_file_that_changes_between_preprocessor_and_compiler_leaves_nothing_st
         return (wrapper.source / "a.o").read_bytes()
 
     wrapper.write({"../once": ""})
-    assert compiled() != compiled() == compiled(wrapper.cold)
+    assert compiled() != compiled() == compiled(wrapper.plain)
 
 
 @pytest.mark.parametrize(("flags", "moved"), [("", "b.o"), ("-g", "other/a.o")])
@@ -162,7 +173,7 @@ def test_a_kernel_that_is_given_another_object_file_is_not_stale(wrapper, cuda_h
         run(f"{cuda_home('cu130')}/bin/nvcc --objdir-as-tempdir {flags} -c k.cu -o {output}")
         return (wrapper.source / output).read_bytes()
 
-    assert compiled("a.o") != compiled(moved) == compiled(moved, wrapper.cold)
+    assert compiled("a.o") != compiled(moved) == compiled(moved, wrapper.plain)
 
 
 @pytest.mark.parametrize(

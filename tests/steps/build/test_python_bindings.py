@@ -44,7 +44,7 @@ def compile_for(wrapper):
 
     def run(minor, command, how=wrapper, **settings):
         python = f"{wrapper.root}/python{minor}"
-        flags = f"-I../site -I{python} -o build{minor}/a.o"
+        flags = f"-I{wrapper.root}/site -I{python} -o build{minor}/a.o"
         return how(f"{command} {flags}", python_includes=[python], **settings)
 
     return run
@@ -98,14 +98,37 @@ def test_it_can_be_turned_off_and_a_mistake_is_reported_once(wrapper, compile_fo
 def test_a_precompiled_header_keeps_the_bindings(wrapper, compile_for):
     wrapper.write({"all.cc": "#include <torch/extension.h>\n", "a.cc": "int value = 1;\n"})
     assert not compile_for(11, "g++ -x c++-header -c all.cc").without_bindings
-    assert not compile_for(11, "g++ -Winvalid-pch -include all.cc -c a.cc").without_bindings
+    assert compile_for(11, "g++ -Winvalid-pch -include all.cc -c a.cc").without_bindings
+    compile_for(11, "g++ -x c++-header -c all.cc")
+    (wrapper.source / "build11/a.o").rename(wrapper.source / "all.cc.gch")
+    entry = compile_for(11, "g++ -Winvalid-pch -include all.cc -c a.cc")
+    assert (entry.without_bindings, entry.missed_because) == (False, "it uses a precompiled header")
+
+
+@pytest.mark.parametrize("flags", ["", "-fdiagnostics-color=always"])
+def test_a_file_that_needs_what_only_the_bindings_include_gets_them(wrapper, compile_for, flags):
+    wrapper.write({"a.cc": "#include <torch/extension.h>\nint value = PLAIN;\n"})
+    entry = compile_for(11, f"g++ {flags} -c a.cc")
+    assert (entry.without_bindings, entry.as_written) == (False, False)
+
+
+def test_another_package_with_a_header_of_that_name_keeps_it(wrapper, compile_for):
+    wrapper.write({name.replace("site/", "site/toy/"): text for name, text in FRAMEWORK.items()})
+    wrapper.write({"a.cc": "#include <torch/extension.h>\n"})
+    assert not compile_for(11, f"g++ -I{wrapper.root}/site/toy -c a.cc").without_bindings
 
 
 @pytest.mark.parametrize(
-    ("flags", "fixed_root", "shared"),
-    [("-lineinfo", True, True), ("-g", False, True), ("-g", True, False), ("-G", True, False)],
+    ("flags", "on_host", "shared"),
+    [
+        ("-lineinfo", False, True),
+        ("-lineinfo", True, True),
+        ("-g", True, False),
+        ("-g", False, False),
+        ("-G", False, False),
+    ],
 )
-def test_ninja_works_in_another_folder_for_each_python(wrapper, compile_for, cuda_home, fixed_root, flags, shared):
+def test_ninja_works_in_another_folder_for_each_python(wrapper, compile_for, cuda_home, on_host, flags, shared):
     """An object is shared unless it holds that folder."""
     wrapper.write({"csrc/a.cu": "#include <torch/extension.h>\n__global__ void k(int* x) { *x = 1; }\n"})
     source = wrapper.source
@@ -115,7 +138,7 @@ def test_ninja_works_in_another_folder_for_each_python(wrapper, compile_for, cud
         output.parent.mkdir(exist_ok=True)
         nvcc = f"{cuda_home('cu130')}/bin/nvcc --objdir-as-tempdir -arch=sm_90 {flags}"
         command = f"{nvcc} -I{wrapper.root}/site -I{python} -c {source}/csrc/a.cu -o {output}"
-        entry = how(command, cwd=f"build{minor}", python_includes=[python], fixed_root=fixed_root, seed=True)
+        entry = how(command, cwd=f"build{minor}", python_includes=[python], on_host=on_host, seed=True)
         return entry.cached, output.read_bytes()
 
     (_, older), (cached, newer) = compiled(11), compiled(12)

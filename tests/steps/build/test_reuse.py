@@ -84,8 +84,8 @@ def test_objects_are_shared_across_pythons_flavors_and_nightlies(docker_project,
         cells = project.wheelgrid("build", "--json").json["cells"]
         return sorted(source for cell in cells for source in cell["wheel"]["compiled"])
 
-    # Only module.c includes Python.h.
-    assert compiled() == [*ALL_SOURCES, "csrc/module.c"]
+    # module.c includes Python.h, and the two Pythons give setuptools other flags on overflow. nvcc gets neither.
+    assert compiled() == sorted([*ALL_SOURCES, "csrc/core.c", "csrc/module.c"])
     make_framework(index.folder, "2.0.dev1")
     assert compiled() == []
 

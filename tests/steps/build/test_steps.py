@@ -2,12 +2,10 @@
 
 import os
 import random
-import subprocess
-from types import SimpleNamespace
 
 import pytest
 
-from wheelgrid.inside.build.toolchain import _write_wrapper
+from wheelgrid.inside.build.toolchain import write_wrapper
 
 # For a longer search: COLD_BUILD_EDITS=200 COLD_BUILD_SEED=7 pytest -k random_edits
 EDITS = int(os.environ.get("COLD_BUILD_EDITS", "7"))
@@ -47,7 +45,7 @@ def nvcc(wrapper, cuda_home):
         entry = wrapper(command)
         cached = (wrapper.source / output).read_bytes()
         if whole:
-            subprocess.run(command.split(), cwd=wrapper.source, env={**os.environ, "PWD": "/proc/self/cwd"}, check=True)
+            wrapper.plain(command)
             assert cached == (wrapper.source / output).read_bytes(), (flags, output, parts)
         return entry
 
@@ -90,7 +88,7 @@ def test_random_edits_give_the_object_of_nvcc_run_whole(nvcc):
             chance.shuffle(edits)
         edits[number % len(edits)]()
         entry = nvcc(f"{' '.join(sorted(flags))} {gencode(*archs)}", "/".join([*folder, "k.o"]), whole=True, **parts)
-        assert entry.missed_because != "this command is not cached"
+        assert not entry.as_written
 
 
 @pytest.mark.parametrize("cuda", ["cu129", "cu132"])
@@ -152,7 +150,7 @@ def test_a_wrapped_host_compiler_counts_as_the_real_one(nvcc, wrapper, monkeypat
     def compiled(python, flag):
         wrapper.write({"gcc": f'#!/bin/sh\nexec /usr/bin/gcc {flag} "$@"\n'})
         monkeypatch.setattr("sys.executable", python)
-        _write_wrapper(SimpleNamespace(root=wrapper.root), wrapper.root / "tools/gcc", f"{wrapper.source}/gcc", [])
+        write_wrapper(wrapper.root, wrapper.root / "tools/gcc", f"{wrapper.source}/gcc")
         monkeypatch.undo()
         return nvcc(f"-ccbin {wrapper.root}/tools/gcc")
 

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from ..workspace import ProblemError, Result, Workspace, say, shell_arguments
 from .driver_stub import offer_driver_stub
+from .host_watch import HostWatch
 from .tasks import Build, CompileBytecode, PrintVersion
 from .time_limit import time_limit
-from .toolchain import wrap_compilers
+from .toolchain import prepare_toolchain
 
 _SECONDS_FOR_BYTECODE = 300
 _CALL_BACKEND = """\
@@ -105,8 +106,8 @@ def build(workspace: Workspace[Build]) -> Result:
     task = workspace.task
     out = workspace.root / "out"
     out.mkdir()
-    workspace.env["WHEELGRID_OUT"] = str(out)
-    wrap_compilers(workspace)
+    workspace.set_variables({"WHEELGRID_OUT": str(out)})
+    prepare_toolchain(workspace)
     path = workspace.source / task.package / (task.setup_script or "setup.py")
     script = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
     _answer_for_absent_gpu(workspace, script)
@@ -114,7 +115,7 @@ def build(workspace: Workspace[Build]) -> Result:
     command = task.command or f"cd {shlex.quote(task.package)} && {_default_command(workspace, out)}"
     if workspace.job.shell:
         workspace.open_shell([*workspace.job.before, f"({command})"])
-    with time_limit(task.timeout):
+    with time_limit(task.timeout, HostWatch(workspace).has_held_up):
         workspace.run_before_commands()
         workspace.run_shell(command)
         if task.repair:

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+# A line of the log that wheelgrid also shows on the screen.
+WAITING_FOR_POOL = "Waiting for another run's compilers on this host."
+
 
 @dataclass(frozen=True)
 class CompileBytecode:
@@ -34,14 +37,18 @@ class Build:
     timeout: int
     # A digest of the compilers, for the objects' keys.
     compilers: str
-    # Whether the work folder has the same path in every cell.
-    fixed_root: bool
     # The platform tag to repair the wheel to, or 'auto', and globs on libraries to leave out of it.
     repair: str | None = None
     repair_exclude: Sequence[str] = ()
+    wrap: bool = True
+    # The cache folder, where the job runs outside a container and so sees paths that differ from build to build.
+    host_cache: str | None = None
+    # Seconds to wait for others' compilers at a stretch.
+    wait_limit: int = 0
     # As in `WrapperSettings`.
+    rules: int = 0
     skip_bindings: bool = False
-    seed: bool = False
+    run: int = 0
     jobs: int = 1
     cores: int = 1
     memory: int = 0

@@ -4,42 +4,61 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..processes import end_descendants, living_descendants
 from ..workspace import ProblemError
 
+_MOMENT = 0.1
+
 
 @contextmanager
-def time_limit(seconds: int) -> Iterator[None]:
-    """Kills all that the job started once `seconds` have passed, and raises a problem that names what was running."""
-    running: list[str] = []
-    expired, done = threading.Event(), threading.Event()
+def time_limit(seconds: int, was_held_up: Callable[[float], bool] = lambda _: False) -> Iterator[None]:
+    """Kills all that the job started once `seconds` have passed, and raises a problem that names what was running.
+
+    `was_held_up` is asked about each moment. One that it answers for does not count, and it may raise a problem too.
+    """
+    problems: list[ProblemError] = []
+    done = threading.Event()
 
     def watch() -> None:
-        if not done.wait(min(seconds, threading.TIMEOUT_MAX)):
-            running.extend(_innermost_commands())
-            expired.set()
+        try:
+            _count_down(seconds, was_held_up, done)
+        except ProblemError as problem:
+            problems.append(problem)
         # Again and again, since the time may run out between two commands.
         while not done.is_set():
             end_descendants(os.getpid())
-            done.wait(0.2)
+            done.wait(_MOMENT)
 
     threading.Thread(target=watch, daemon=True).start()
     try:
         yield
     except ProblemError:
-        if not expired.is_set():
+        if not problems:
             raise
     finally:
         done.set()
-    if expired.is_set():
-        raise ProblemError(
-            f"The build was stopped after {seconds} s. Still running: {'; '.join(running[:3]) or 'nothing'}\n"
-            "If it is only slow, raise build.timeout. If it hangs, replay the cell with --shell."
-        )
+    if problems:
+        raise problems[0]
+
+
+def _count_down(seconds: int, was_held_up: Callable[[float], bool], done: threading.Event) -> None:
+    left, last = float(seconds), time.monotonic()
+    while not done.wait(_MOMENT):
+        passed = time.monotonic() - last
+        last += passed
+        if not was_held_up(passed):
+            left -= passed
+        if left <= 0:
+            running = "; ".join(list(_innermost_commands())[:3]) or "nothing"
+            raise ProblemError(
+                f"The build was stopped after {seconds} s. Still running: {running}\n"
+                "If it is only slow, raise build.timeout. If it hangs, replay the cell with --shell."
+            )
 
 
 def _innermost_commands() -> Iterator[str]:

@@ -1,103 +1,93 @@
-"""What the arguments of gcc, clang or nvcc say."""
+"""One call of gcc, clang or nvcc, and what it says."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+import shlex
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-COMPILE_FLAGS = ("-c", "--compile", "-dc", "--device-c")
-_OUTPUT_FLAGS = ("-o", "--output-file")
-_DEPENDENCY_FLAGS = ("-MD", "-MMD", "--generate-dependencies-with-compile")
-_DEPENDENCY_FILE_FLAGS = ("-MF", "--dependency-output")
-_DEPENDENCY_TARGET_FLAGS = ("-MT", "-MQ", "--dependency-target-name")
-_OPTION_FILE_FLAGS = ("--options-file", "-optf")
-# The command asks for something else than an object, or has inputs or outputs that it does not name.
-_NOT_PLAIN = re.compile(
-    r"""(^|[,=\s"'])(-f(profile|auto-profile|plugin|test-coverage|dump|stack-usage|callgraph|module|time-|syntax-only
-    |sanitize-\w+list|opt-info|save-opt)|--?coverage|-gsplit-dwarf|--?save-temps|--?keep|--?(source|src)-in-ptx|-Wa,-a)
-    |=native\b|^(-x)?c(\+\+)?-header$""",
-    re.VERBOSE,
-)
-_ASKS_FOR_MORE = re.compile(r"-(v|-verbose|###|-?dryrun|-?time|H|E|S|M|MM|MJ.*|P|-?ptx|-?cubin|-?fatbin|Wp,.*|o.+\.o)")
+from .flags import Role
+from .options import Option, read_options
+
+NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".c++", ".C", ".cu")
+_DEEPEST_OPTION_FILE = 20
 
 
-def option_files(arguments: Sequence[str]) -> str:
-    """Returns the text of the files that hold further arguments."""
-    names = [word[1:] for word in arguments if word.startswith("@")] + _values(arguments, _OPTION_FILE_FLAGS)
-    return " ".join(Path(name).read_text(errors="replace") for name in names if os.path.isfile(name))  # noqa: PTH113
+class StandAside(Exception):
+    """The command has to run as written. The text says why, for the report."""
 
 
-def is_plain(arguments: Sequence[str]) -> bool:
-    """Whether all that the command makes is an object and its dependency file."""
-    further = option_files(arguments).replace('"', "").split()
-    words = [*arguments, *further]
-    # In "-Xptxas -v" the flag is another program's, and "-Wp,-D" only defines a macro.
-    own = [w for before, w in zip(["", *words], words) if not re.match(r"-X(ptxas|fatbin)|--ptxas-options$", before)]
-    return not (
-        any(map(_NOT_PLAIN.search, words))
-        or any(_ASKS_FOR_MORE.fullmatch(word) and not re.match("-Wp,-[DU]", word) for word in own)
-        or {*_OUTPUT_FLAGS, *_DEPENDENCY_FLAGS}.intersection(further)
-    )
+class Command:
+    def __init__(self, real: str, options: Sequence[Option]) -> None:
+        self.real, self.options = real, options
+        self.is_nvcc = Path(real).name == "nvcc"
 
+    @classmethod
+    def read(cls, real: str, arguments: Sequence[str]) -> Command:
+        return cls(real, read_options(arguments, nvcc=Path(real).name == "nvcc"))
 
-def output_of(arguments: Sequence[str], source: str) -> str:
-    """The path of the object."""
-    return [f"{Path(source).stem}.o", *_values(arguments, _OUTPUT_FLAGS)][-1]
+    @property
+    def arguments(self) -> list[str]:
+        return self.without()
 
+    @property
+    def sources(self) -> list[str]:
+        return [name for name in self.values(Role.INPUT) if name.endswith(SOURCE_SUFFIXES)]
 
-def without_dependency_flags(arguments: Sequence[str]) -> list[str]:
-    """The arguments, less those that ask for a dependency file."""
-    kept = without(arguments, (*_DEPENDENCY_FILE_FLAGS, *_DEPENDENCY_TARGET_FLAGS))
-    return [word for word in kept if word not in (*_DEPENDENCY_FLAGS, "-MP")]
+    @property
+    def output(self) -> str:
+        """The file that it writes, where it compiles one source or links."""
+        if named := self.values(Role.OUTPUT):
+            return named[-1]
+        if self.has(Role.COMPILE) and self.sources:
+            return f"{Path(self.sources[0]).stem}.o"
+        return "a.out"
 
+    @property
+    def language(self) -> str | None:
+        """What -x says."""
+        return next(reversed(self.values(Role.LANGUAGE)), None)
 
-def to_preprocess(arguments: Sequence[str], output: str) -> list[str]:
-    """The arguments that leave the preprocessed source in `output`."""
-    return [*(word for word in without(arguments, _OUTPUT_FLAGS) if word not in COMPILE_FLAGS), "-E", "-o", output]
+    def has(self, *roles: Role) -> bool:
+        return any(option.role in roles for option in self.options)
 
+    def values(self, role: Role) -> list[str]:
+        return [option.value for option in self.options if option.role is role]
 
-def write_dependency_file(arguments: Sequence[str], output: str, files: Sequence[str]) -> None:
-    """Writes the rule that make and ninja expect, if the command asks for one. The source is the first file."""
-    if any(flag in arguments for flag in _DEPENDENCY_FLAGS):
-        path = [str(Path(output).with_suffix(".d")), *_values(arguments, _DEPENDENCY_FILE_FLAGS)][-1]
-        escaped = [re.sub(r"([ #])", r"\\\1", name).replace("$", "$$") for name in (output, *files)]
-        targets = " ".join(_values(arguments, _DEPENDENCY_TARGET_FLAGS)) or escaped[0]
-        phony = [f"{name}:\n" for name in escaped[2:] if "-MP" in arguments]
-        Path(path).write_bytes(os.fsencode(" \\\n ".join([f"{targets}:", *escaped[1:]]) + "\n" + "".join(phony)))
+    def without(self, *roles: Role) -> list[str]:
+        """Returns the arguments, less the options of these roles."""
+        return [word for option in self.options if option.role not in roles for word in option.words]
 
+    def in_full(self) -> Command:
+        """Returns the command with the flags of its option files, and of nvcc's variables, in their places.
 
-def without(arguments: Sequence[str], flags: Sequence[str]) -> list[str]:
-    """The arguments, less these flags and their values."""
-    kept, words = [], iter(arguments)
-    for word in words:
-        if word in flags:
-            next(words, None)
-        elif _joined_value(word, flags) is None:
-            kept.append(word)
-    return kept
+        Where the compiler may split their text otherwise than is done here, an unknown option marks the spot.
+        """
+        options = list(self.options)
+        if self.is_nvcc:
+            before, after = (self._read_text(os.environ.get(name, ""), name) for name in NVCC_VARIABLES)
+            options = [*before, *options, *after]
+        return Command(self.real, list(self._with_option_files(options, 0)))
 
+    def _with_option_files(self, options: Sequence[Option], depth: int) -> Iterator[Option]:
+        for option in options:
+            is_readable = option.role is Role.OPTION_FILE and os.path.isfile(option.value)  # noqa: PTH113
+            if is_readable and depth < _DEEPEST_OPTION_FILE:
+                text = os.fsdecode(Path(option.value).read_bytes())
+                yield from self._with_option_files(self._read_text(text, " ".join(option.words)), depth + 1)
+            else:
+                yield option
 
-def without_unused(arguments: Sequence[str], folders: Iterable[str], files: Collection[str]) -> list[str]:
-    """The arguments, less each of these include folders that none of the files lies in."""
-    read = "\0" + "\0".join(map(os.path.abspath, files))
-    unused = [folder for folder in folders if f"\0{folder}/" not in read]
-    kept: list[str] = []
-    for word in arguments:
-        follows_flag = kept[-1:] in (["-I"], ["-isystem"])
-        if (follows_flag or word.startswith("-I")) and os.path.abspath(word.removeprefix("-I")) in unused:  # noqa: PTH100
-            kept = kept[:-1] if follows_flag else kept
-        else:
-            kept.append(word)
-    return kept
-
-
-def _values(arguments: Sequence[str], flags: Sequence[str]) -> list[str]:
-    pairs = zip(["", *arguments], arguments)
-    return list(filter(None, (word if before in flags else _joined_value(word, flags) for before, word in pairs)))
-
-
-def _joined_value(word: str, flags: Sequence[str]) -> str | None:
-    match = re.fullmatch(r"(-M[FTQ]|-t(?=[0-9]))=?(.+)|([\w-]+)=(.*)", word)
-    return match[2] or match[4] if match and (match[1] or match[3]) in flags else None
+    def _read_text(self, text: str, origin: str) -> list[Option]:
+        # nvcc has rules of its own for quotes, but CMake's quoted include folders mean the same to it as to a shell.
+        doubtful = re.sub(r'(?<!\S)(-I|-isystem[ =])"[^"\s]*"', "", text) if self.is_nvcc else text
+        if not re.search(r"""[\\"']""" if self.is_nvcc else r"\\", doubtful):
+            try:
+                return read_options(shlex.split(text), nvcc=self.is_nvcc)
+            except ValueError:
+                pass
+        guessed = read_options(re.sub(r"""["']""", "", text).split(), nvcc=self.is_nvcc)
+        return [Option(Role.UNKNOWN, [], f"the quoting in {origin}"), *guessed]

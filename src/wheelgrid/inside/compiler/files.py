@@ -2,47 +2,83 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import AnyStr, NamedTuple
 
 # Both from the work folder's root: a line of JSON for each `Compile`, and a copy of each binary that was linked.
 COMPILES = "compiles.jsonl"
 LINKED = "linked"
-# Folders of the host: the pool, the cache, and what comes from and goes to the shared cache. Only the first is sure.
-SLOTS, OBJECTS, EARLIER_OBJECTS, USED_OBJECTS = "slots", "objects", "objects-earlier", "objects-used"
+# The host's pool, and what its files took last time.
+POOL, SLOTS = "pool", "slots"
+# The cache, and what comes from and goes to the shared cache. Each may be absent.
+OBJECTS, EARLIER_OBJECTS, USED_OBJECTS = "objects", "objects-earlier", "objects-used"
+# With it, nvcc names its temporary files after the output, and not after its process id.
+FIXED_NAMES = "--objdir-as-tempdir"
+HOST_ALIAS = "/wheelgrid.host"
 
 
 class WrapperSettings(NamedTuple):
     """The contents of compiler.json. It is no dataclass, since that module would slow down each call of a compiler."""
 
     root: str
-    # Whether `root` is the same in every cell.
-    fixed_root: bool
-    # The flags that setuptools inherits from Python, and their spelling for every Python.
-    python_flags: Sequence[str]
-    common_flags: Sequence[str]
-    python_includes: Sequence[str]
-    # Folders, each with the path that it is given in commands.
-    moves: Sequence[Sequence[str]]
-    gencode: Sequence[str]
-    min_cxx_standard: int | None
-    # Whether to leave out a framework's Python bindings where they are unused, and to give nvcc a random seed.
-    skip_bindings: bool
-    seed: bool
-    # The compilers that this build may run at once, and the host's cores and bytes.
-    jobs: int
-    cores: int
-    memory: int
-    memory_per_job: int
-    # A digest of the compilers.
+    rules: int
+    # A digest of the compilers, the rules and this wrapper's code. It is part of every key.
     identity: str
+    # The environment's site-packages, and the toolkit that the folder `cuda` mirrors.
+    site: str
+    toolkit: str | None = None
+    # Folders whose path differs by cell or by host, each with what keys and objects hold instead. Docker has none.
+    aliases: Sequence[Sequence[str]] = ()
+    # The flags that setuptools inherits from Python, and their spelling for every Python.
+    python_flags: Sequence[str] = ()
+    common_flags: Sequence[str] = ()
+    python_includes: Sequence[str] = ()
+    gencode: Sequence[str] = ()
+    min_cxx_standard: int | None = None
+    # Whether to leave out a framework's Python bindings where they are unused, and to give nvcc a random seed.
+    skip_bindings: bool = False
+    seed: bool = False
+    # The compilers that this build may run at once, and the host's cores and bytes.
+    jobs: int = 1
+    cores: int = 1
+    memory: int = 0
+    memory_per_job: int = 0
+    # Tells this run's compilers in the pool from another's.
+    run: int = 0
+
+    @property
+    def on_host(self) -> bool:
+        return bool(self.aliases)
+
+    @property
+    def padded_alias(self) -> str:
+        """What __FILE__ holds for the root on the host. It is as long, since code may skip that by counting."""
+        return "/wheelgrid".ljust(len(os.fsencode(self.root)), "_")
+
+    def hide(self, text: AnyStr) -> AnyStr:
+        """Returns the text with each of those folders' aliases in its place."""
+        for folder, alias in self.aliases:
+            text = _replaced(text, folder, alias)
+        return text
+
+    def show(self, text: AnyStr) -> AnyStr:
+        """Undoes `hide`."""
+        for folder, alias in self.aliases:
+            text = _replaced(text, alias, folder)
+        return text
+
+
+def _replaced(text: AnyStr, old: str, new: str) -> AnyStr:
+    if isinstance(text, str):
+        return text.replace(old, new)
+    return text.replace(os.fsencode(old), os.fsencode(new))
 
 
 class Compile(NamedTuple):
     # From the checkout's root.
     source: str
-    # None for a file that was compiled as part of a link.
-    cached: bool | None
+    cached: bool
     # A flag such as -march=native.
     native_flag: str | None = None
     # Summed over its processes, and the most that one of them took.
@@ -52,3 +88,5 @@ class Compile(NamedTuple):
     steps_cached: int = 0
     missed_because: str | None = None
     without_bindings: bool = False
+    # Whether the wrapper stood aside, for the reason in `missed_because`.
+    as_written: bool = False

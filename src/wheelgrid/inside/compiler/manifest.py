@@ -18,14 +18,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from .command import without
 from .files import WrapperSettings
-from .preprocessed import digests_of
+from .options import read_options
 from .steps import Steps
-from .store import Store, digest
+from .store import Store, digest, digests_of
 
 # They come and go while a build runs. nvcc names its temporary files after the object.
-_NO_HEADER = re.compile(r"\.(o|so)(\.|$)|\.(a|d|pyc)$|^\.(git|ninja_\w+)$")
+_NO_HEADER = re.compile(r"\.(o|so)(\.|$)|\.(a|d|pyc)$|^\.ninja_\w+$")
 _SEARCH_LIST = re.compile(
     r'^#include "\.\.\." search starts here:$(.*)^End of search list\.$', re.MULTILINE | re.DOTALL
 )
@@ -57,24 +56,24 @@ class Known(NamedTuple):
 class Manifest:
     """The cache's entry for one command on one source, among the files that there are now."""
 
-    def __init__(self, steps: Steps, source: str, tools: str, store: Store, settings: WrapperSettings) -> None:
-        self._store, self._root, self._started = store, settings.root, time.time_ns()
-        report = _search_report(steps, source)
+    def __init__(self, steps: Steps, tools: str, store: Store, settings: WrapperSettings) -> None:
+        self._store, self._settings, self._root = store, settings, settings.root
+        self._started = time.time_ns()
+        report = _search_report(steps)
         listed = _SEARCH_LIST.search(report)
-        self._folders = [os.path.dirname(source), *re.findall("\n (.*)", listed[1] if listed else "")]
+        self._folders = [os.path.dirname(steps.source), *re.findall("\n (.*)", listed[1] if listed else "")]
         self._command = "\n".join([report, *(step.command for step in (*steps.preprocessors, *steps.compilers))])
         self._listing = _Listing(self._folders, self._root)
         self._usable = bool(listed) and self._listing.is_whole
         folder = os.path.relpath(".", self._root)
-        self._key = digest(
-            [self._command, folder, tools, settings.skip_bindings, digests_of([source]), self._listing.digest]
-        )
+        command, source = settings.hide(self._command), list(digests_of([steps.source]).values())
+        self._key = digest([command, folder, tools, settings.skip_bindings, source, self._listing.digest])
 
     def find(self) -> Known | None:
         """What the last preprocessing led to, if nothing that it depended on has changed."""
         if not (entry := self._usable and self._store.get(self._key, shared=False)):
             return None
-        then = Observed(*json.loads(entry["observed"]))
+        then = Observed(*json.loads(self._settings.show(entry["observed"])))
         watched = {**then.files, **then.twins}
         if digests_of(list(watched)) != watched or self._around(then.files, then.leading_out)[1] != then.surroundings:
             return None
@@ -102,7 +101,9 @@ class Manifest:
 
     def record(self, observed: Observed, object_keys: Sequence[str], *, without_bindings: bool) -> None:
         parts = {"observed": observed, "object": [object_keys, without_bindings]}
-        self._store.put(self._key, {name: json.dumps(part).encode() for name, part in parts.items()})
+        self._store.put(
+            self._key, {name: self._settings.hide(json.dumps(part).encode()) for name, part in parts.items()}
+        )
 
     def _around(self, files: Iterable[str], leading_out: Sequence[str]) -> tuple[list[str], str]:
         """The files that could be found from outside the searched folders, and a digest of their names."""
@@ -110,7 +111,7 @@ class Manifest:
         beside = _Listing(folders, self._root, skip=self._listing.folders)
         tried = {os.path.join(folder, name) for folder in (*self._folders, *folders) for name in leading_out}
         found = sorted(filter(os.path.isfile, tried.union(_FORCED.findall(self._command))))
-        leads = [(name, os.path.realpath(name).replace(self._root, "")) for name in found]
+        leads = [self._settings.hide(f"{name} -> {os.path.realpath(name)}") for name in found]
         return [*beside.files, *found], digest([beside.digest, leads]) if beside.is_whole else ""
 
 
@@ -126,7 +127,7 @@ class _Listing:
                 continue
             self.folders.add(folder)
             with suppress(OSError), os.scandir(folder) as entries:
-                for entry in (entry for entry in entries if not _NO_HEADER.search(entry.name)):
+                for entry in filter(_may_matter, entries):
                     if entry.is_symlink():
                         real = os.path.realpath(entry)
                         links.append(f"{entry.path} -> {real} {os.path.exists(real)}")
@@ -137,11 +138,22 @@ class _Listing:
         self.digest = digest(sorted(name.replace(root, "") for name in (*links, *self.files)))
 
 
-def _search_report(steps: Steps, source: str) -> str:
+def _may_matter(entry: os.DirEntry[str]) -> bool:
+    """Whether it may be a header, or hold one. A folder may, whatever it is called."""
+    return entry.name != ".git" and (not _NO_HEADER.search(entry.name) or entry.is_dir())
+
+
+def _search_report(steps: Steps) -> str:
     """What the preprocessor says of an empty file: its folders and its final flags, wherever those came from."""
     step = steps.preprocessors[0]
-    empty = Path(f"{step.writes[0]}.empty{Path(source).suffix}")
-    words = [str(empty) if word == source else word for word in without(shlex.split(step.command), ("-o", "-include"))]
+    empty = Path(f"{step.writes[0]}.empty{Path(steps.source).suffix}")
+    program, *arguments = shlex.split(step.command)
+    words = [program]
+    for option in read_options(arguments, nvcc=False):
+        if option.words == [steps.source]:
+            words.append(str(empty))
+        elif option.name not in ("-o", "-include"):
+            words += option.words
     with suppress(OSError):
         empty.touch()
         try:

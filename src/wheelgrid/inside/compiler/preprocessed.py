@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
-import shutil
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from .command import option_files
+from .command import StandAside
 from .files import WrapperSettings
 from .python_bindings import Parts, cut
 from .slots import Slots
-from .steps import Step, Steps, in_build_folder
-from .store import digest
+from .steps import Step, Steps
+from .store import digest, digests_of
 
+FAILED = "it failed once rewritten for sharing"
 _ENTERS = re.compile(rb'\n# 1 "(.*)" 1')
 # The preprocessor does not see a file that only the assembler opens.
 _ASSEMBLER_READS = re.compile(rb'\.inc(?:bin\b|lude\s*\\")')
-_VARIABLES = ("NVVM_FLAGS", "PTXAS_FLAGS", "CUDAFE_FLAGS", "COMPILER_PATH", "GCC_EXEC_PREFIX")
+_OWN_PATH = re.compile(rb"__builtin_(?:FILE|source_location)")
+_PRECOMPILED = "it uses a precompiled header"
 
 
 class Text(NamedTuple):
@@ -30,6 +30,8 @@ class Text(NamedTuple):
     parts: Parts | None
     # The preprocessor's warnings.
     output: bytes
+    # Whether the compiler may write `padded_alias` where the text does not show it.
+    asks_for_path: bool
 
 
 class Preprocessed(NamedTuple):
@@ -39,46 +41,38 @@ class Preprocessed(NamedTuple):
     files: Mapping[str, str]
 
 
-def preprocess(steps: Steps, source: str, slots: Slots, settings: WrapperSettings) -> Preprocessed | None:
-    """None if a preprocessor fails, or its text does not hold all the inputs."""
+def preprocess(steps: Steps, slots: Slots, settings: WrapperSettings) -> Preprocessed:
+    """Raises StandAside if a preprocessor fails, or its text does not hold all the inputs."""
 
-    def run(step: Step) -> Text | None:
-        ran = slots.run("", ["/bin/sh", "-c", f"exec {step.command}"], steps.env, capture=True)
-        text = b"" if ran.exit_code or not Path(step.writes[0]).is_file() else Path(step.writes[0]).read_bytes()
-        if not text or _ASSEMBLER_READS.search(text):
-            return None
+    def run(step: Step) -> Text:
+        ran = slots.run("", step.command, steps.env)
+        path = Path(step.writes[0])
+        if ran.exit_code or not path.is_file():
+            raise StandAside(FAILED)
+        text = path.read_bytes()
+        _check_inputs(text, settings)
+        hidden = settings.hide(text)
+        if steps.chained and hidden != text:
+            path.write_bytes(hidden)
         files = [re.sub(r"\\(.)", r"\1", os.fsdecode(name)) for name in dict.fromkeys(_ENTERS.findall(text))]
-        return Text(digest(text), files, cut(text, settings.root) if settings.skip_bindings else None, ran.output)
+        parts = cut(text, settings) if settings.skip_bindings else None
+        return Text(digest(hidden), files, parts, ran.output, bool(settings.on_host and _OWN_PATH.search(text)))
 
     with ThreadPoolExecutor(settings.jobs) as threads:
-        texts = [text for text in threads.map(run, steps.preprocessors) if text]
-    if len(texts) < len(steps.preprocessors):
-        return None
-    return Preprocessed(steps, texts, digests_of([source, *(name for text in texts for name in text.files)]))
+        texts = list(threads.map(run, steps.preprocessors))
+    files = digests_of([steps.source, *(name for text in texts for name in text.files)])
+    # clang takes one in place of a forced header, and its text does not say so.
+    if not steps.chained and any(os.path.exists(name + end) for name in files for end in (".gch", ".pch")):  # noqa: PTH110
+        raise StandAside(_PRECOMPILED)
+    return Preprocessed(steps, texts, files)
 
 
-def describe_tools(real: str, arguments: Sequence[str], own: Sequence[str], settings: WrapperSettings) -> str:
-    """A digest of what decides a step besides its command and its text. `own` are the source and the object."""
-    # A small compiler may be a script that the image's digest does not cover, and that reads variables.
-    size = Path(real).stat().st_size
-    program = Path(real).read_bytes() if size < 1 << 20 else b""
-    read = re.findall(r"\$\{?(\w+)", os.fsdecode(program)) if program.startswith(b"#!") else []
-    variables = [os.environ.get(name) for name in (*_VARIABLES, *read)]
-    # Such as -specs=FILE. nvcc looks for gcc on the PATH, and gcc for its assembler.
-    words = [*arguments, *option_files(arguments).replace('"', "").split()]
-    named = [*(re.split("[=@]", word)[-1] for word in words), *filter(None, map(shutil.which, ("gcc", "as")))]
-    files = list(digests_of([_unwrapped(name, settings.root) for name in named if name not in own]).values())
-    folder = None if in_build_folder(own[0]) else os.path.relpath(".", settings.root)
-    return digest([settings.identity, size, digest(program), variables, files, folder])
-
-
-def _unwrapped(name: str, root: str) -> str:
-    """PyTorch gives nvcc $CC as its -ccbin. That is a wrapper, whose text names the cell's Python."""
-    is_wrapper = os.path.isfile(name) and os.path.abspath(name).startswith(f"{root}/tools/")  # noqa: PTH100, PTH113
-    real = re.search(r'\|\| exec (.*) "\$@"', Path(name).read_text(errors="replace")) if is_wrapper else None
-    return shlex.split(real[1])[0] if real else name
-
-
-def digests_of(names: Sequence[str]) -> dict[str, str]:
-    """The digest of each of these that is a file."""
-    return {name: digest(Path(name).read_bytes()) for name in filter(os.path.isfile, dict.fromkeys(names))}
+def _check_inputs(text: bytes, settings: WrapperSettings) -> None:
+    if b"#pragma GCC pch_preprocess" in text:
+        raise StandAside(_PRECOMPILED)
+    if _ASSEMBLER_READS.search(text):
+        raise StandAside("the assembler reads a further file")
+    for folder in (os.fsencode(folder) for folder, _ in settings.aliases):
+        in_line_markers = re.findall(rb'\n# [0-9]+ "' + re.escape(folder), b"\n" + text)
+        if text.count(folder) > len(in_line_markers):
+            raise StandAside("its code holds a path that differs from build to build")

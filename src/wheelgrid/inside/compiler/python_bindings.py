@@ -1,19 +1,23 @@
-"""Proving that a file takes nothing from its framework's Python bindings, so that one object serves every Python.
+"""Judging that a file takes nothing from its framework's Python bindings, so that one object serves every Python.
 
 torch/extension.h and paddle/extension.h each end by including one header, which brings in Python.h and pybind11. The
 file is preprocessed again with a stand-in for that header. If every other file then expands to the same text, no macro
-of Python's has had a say. If it also compiles, it names nothing that they declare.
+of Python's has had a say. If it also compiles, it names nothing that they declare. That is no proof: a better
+overload or a static initialiser in the header would be lost unseen. So it is done only for these two frameworks, whose
+machine code has been compared both ways.
 """
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from .files import WrapperSettings
 from .store import digest
 
 STAND_INS = "tools/no-bindings"
@@ -45,10 +49,34 @@ def write_stand_ins(root: Path) -> None:
         (root / STAND_INS / name).write_text("#pragma once\n" + "".join(f"#include <{h}>\n" for h in _STANDARD.split()))
 
 
-def cut(text: bytes, root: str) -> Parts | None:
+def with_stand_in(arguments: Sequence[str], files: Collection[str], settings: WrapperSettings) -> list[str]:
+    """Returns the arguments that find the stand-in first. `files` are those that are then still read."""
+    folder = f"{settings.root}/{STAND_INS}"
+    # Rules 2 made a host's paths relative, and then said so in this variable.
+    if settings.rules == 2 and os.environ.get("PWD") == "/proc/self/cwd":
+        folder = os.path.relpath(folder)
+    return [f"-I{folder}", *without_unused(arguments, settings.python_includes, files)]
+
+
+def without_unused(arguments: Sequence[str], folders: Iterable[str], files: Collection[str]) -> list[str]:
+    """The arguments, less each of these include folders that none of the files lies in."""
+    read = "\0" + "\0".join(map(os.path.abspath, files))
+    unused = [folder for folder in folders if f"\0{folder}/" not in read]
+    kept: list[str] = []
+    for word in arguments:
+        follows_flag = kept[-1:] in (["-I"], ["-isystem"])
+        is_folder = follows_flag or word.startswith("-I")
+        if not is_folder or os.path.abspath(word.removeprefix("-I")) not in unused:  # noqa: PTH100
+            kept.append(word)
+        elif follows_flag:
+            kept.pop()
+    return kept
+
+
+def cut(text: bytes, settings: WrapperSettings) -> Parts | None:
     """None if the source has no such bindings, or if it plainly uses Python."""
-    start = _ENTERS.search(text)
-    if not start or _is_in(os.fsdecode(start[1]), f"{root}/source") or b'/Python.h" 1' in text[: start.start()]:
+    start, root = _ENTERS.search(text), settings.root
+    if not start or not _is_frameworks(os.fsdecode(start[1]), settings) or b'/Python.h" 1' in text[: start.start()]:
         return None
     pieces = _MARKER.split(text[start.start() :])[1:]
     within: dict[str, list[bytes]] = defaultdict(list)
@@ -66,13 +94,14 @@ def cut(text: bytes, root: str) -> Parts | None:
         n for n, body in texts[0].items() if n.startswith(folders) or "/pybind11/" in n or _PYTHON_NAME.search(body)
     )
     inner, outer = ({name: digest(body) for name, body in part.items() if body} for part in texts)
-    return Parts(digest(text[: start.start()]), inner, outer, frozenset(pythons))
+    return Parts(digest(settings.hide(text[: start.start()])), inner, outer, frozenset(pythons))
 
 
-def independent_part(parts: Parts, root: str) -> object:
+def independent_part(parts: Parts, settings: WrapperSettings) -> str:
     """All that decides the text with the stand-in, and nothing that differs only because of the Python."""
-    within = {name: text for name, text in parts.within.items() if name not in parts.pythons and _is_in(name, root)}
-    return [parts.before, sorted(within.items()), sorted(parts.after.items())]
+    names = sorted(name for name in parts.within.keys() - parts.pythons if _is_in(name, settings.root))
+    within = [(name, parts.within[name]) for name in names]
+    return settings.hide(json.dumps([parts.before, within, sorted(parts.after.items())]))
 
 
 def same_without(written: Parts, lean: Parts | None, root: str) -> bool:
@@ -87,6 +116,13 @@ def same_without(written: Parts, lean: Parts | None, root: str) -> bool:
         and (written.within[name] == text or not _is_in(name, root))
         for name, text in moved.items()
     )
+
+
+def _is_frameworks(header: str, settings: WrapperSettings) -> bool:
+    """Whether the header is the installed framework's, or the stand-in. Rules 2 took any outside the checkout."""
+    if settings.rules == 2:
+        return not _is_in(header, f"{settings.root}/source")
+    return any(_is_in(header, f"{settings.root}/{folder}") for folder in ("site/torch", "site/paddle", STAND_INS))
 
 
 def _is_in(name: str, folder: str) -> bool:

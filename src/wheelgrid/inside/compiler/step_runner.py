@@ -5,11 +5,15 @@ from __future__ import annotations
 import os
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from .command import StandAside
+from .files import WrapperSettings
+from .outputs import in_memory, is_whole
+from .preprocessed import FAILED
 from .slots import Slots
 from .steps import Step, Steps
 from .store import Store, digest
@@ -22,86 +26,136 @@ _OWN_NAME = b' "<this file>"\n'
 
 
 class Done(NamedTuple):
-    exit_code: int
+    # Its warnings.
     output: bytes
+    detail: int
+    ran: bool
     key: str = ""
-    detail: int = NO_NAMES
-    ran: bool = False
 
 
-def spelled(command: str, files: Sequence[str], detail: int, root: str) -> str:
+def spelled(command: str, files: Sequence[str], detail: int, settings: WrapperSettings) -> str:
     """The command as a key holds it, with only so much of these files' paths."""
     names = {name: [f"<{number}>", Path(name).name, name, name][detail] for number, name in enumerate(files)}
     either = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-    command += f"\n{Path.cwd()}" * (detail == WORKING_FOLDER)
-    return re.sub(rf"""(?<=[\s"'=])({either})(?=[\s"']|$)""", lambda m: names[m[1]], command).replace(root, "")
+    if detail == WORKING_FOLDER:
+        command += f"\n{Path.cwd()}"
+    command = re.sub(rf"""(?<=[\s"'=])({either})(?=[\s"']|$)""", lambda m: names[m[1]], command)
+    # The preprocessed text shows where its length matters.
+    return settings.hide(command).replace(f"={settings.padded_alias}", "=")
 
 
-def run_steps(steps: Steps, tools: str, store: Store, slots: Slots, root: str) -> list[Done]:
-    """Returns what became of each compiler. After a failure no other is started."""
-    failed = threading.Event()
+class StepRunner:
+    def __init__(self, steps: Steps, tools: str, store: Store, slots: Slots, settings: WrapperSettings) -> None:
+        self._steps, self._tools, self._store, self._slots, self._settings = steps, tools, store, slots, settings
+        self._failed = threading.Event()
 
-    def perform(step: Step, producers: Sequence[Future[Done]]) -> Done:
+    def run(self) -> list[Done]:
+        """Returns what became of each compiler. After a failure no other is started, and StandAside is raised."""
+        compilers = self._steps.compilers
+        futures: list[Future[Done | None]] = []
+        with ThreadPoolExecutor(len(compilers)) as threads:
+            for step in compilers:
+                producers = [future for other, future in zip(compilers, futures) if {*other.writes} & {*step.reads}]
+                futures.append(threads.submit(self._perform, step, producers))
+        errors = [error for future in futures if (error := future.exception())]
+        if errors:
+            # What the machine did to one step matters more than another's failure.
+            raise min(errors, key=lambda error: isinstance(error, StandAside))
+        return [done for future in futures if (done := future.result())]
+
+    def _perform(self, step: Step, producers: Sequence[Future[Done | None]]) -> Done | None:
         for producer in producers:
-            producer.result()
-        if failed.is_set():
-            return Done(0, b"")
-        done = _cached(step, steps, tools, store, slots, root) if steps.chained else _run(step, steps, slots)
-        if done.exit_code:
-            failed.set()
-        return done
+            producer.exception()
+        if self._failed.is_set():
+            return None
+        try:
+            return self._cached(step) if self._steps.chained else self._run(step)[0]
+        except Exception:
+            self._failed.set()
+            raise
 
-    futures: list[Future[Done]] = []
-    with ThreadPoolExecutor(len(steps.compilers)) as threads:
-        for step in steps.compilers:
-            producers = [f for other, f in zip(steps.compilers, futures) if {*other.writes}.intersection(step.reads)]
-            futures.append(threads.submit(perform, step, producers))
-    return [future.result() for future in futures]
+    def _cached(self, step: Step) -> Done:
+        inputs = [digest(self._for_cache(name, Path(name).read_bytes())) for name in step.reads]
+        commands = [spelled(step.command, [*step.reads, *step.writes], detail, self._settings) for detail in DETAILS]
+        keys = [digest([self._tools, inputs, detail, commands[detail]]) for detail in DETAILS]
+        with self._store.making(keys[0]):
+            for detail, key in enumerate(keys):
+                if entry := self._store.get(key):
+                    for number, name in enumerate(_kept(step)):
+                        _write(name, self._from_cache(name, entry[str(number)]))
+                    return Done(entry["output"], detail, ran=False, key=key)
+            done, made = self._run(step)
+            files = {str(number): content for number, content in enumerate(made.values())}
+            self._store.put(keys[done.detail], {**files, "output": done.output})
+            return done._replace(key=keys[done.detail])
+
+    def _run(self, step: Step) -> tuple[Done, dict[str, bytes]]:
+        """Returns the step's files too, as the cache holds them."""
+        output, files = self._run_device_tool(step) if step.is_device_tool else self._run_host_compiler(step)
+        if not all(is_whole(name, content) for name, content in files.items()):
+            raise StandAside(f"{step.name} left a file that does not look whole")
+        made = {name: self._for_cache(name, content) for name, content in files.items()}
+        return Done(self._settings.hide(output), self._detail(step, made), ran=True), made
+
+    def _run_device_tool(self, step: Step) -> tuple[bytes, dict[str, bytes]]:
+        env = dict(self._steps.env)
+        if self._settings.on_host:
+            # cicc knows no map of paths, but writes $PWD into line tables if that leads to the working directory.
+            env["PWD"] = "/proc/self/cwd"
+        with in_memory(step.writes) as memory:
+            ran = self._slots.run(step.name, step.command, env, [file.fileno() for file in memory.values()])
+            if ran.exit_code:
+                raise StandAside(FAILED)
+            files = {name: Path(name).read_bytes() for name in _kept(step)}
+        for name in files:
+            # Line markers name the temporary files.
+            if name.endswith((".c", ".cpp")):
+                files[name] = self._settings.hide(files[name])
+            _write(name, files[name])
+        return ran.output, files
+
+    def _run_host_compiler(self, step: Step) -> tuple[bytes, dict[str, bytes]]:
+        ran = self._slots.run(step.name, step.command, self._steps.env)
+        if ran.exit_code:
+            raise StandAside(FAILED)
+        return ran.output, {name: Path(name).read_bytes() for name in step.writes}
+
+    def _detail(self, step: Step, made: Mapping[str, bytes]) -> int:
+        content = self._settings.hide(b"".join(made.values()))
+
+        def holds(folder: Path) -> bool:
+            name = self._settings.hide(os.fsencode(folder))
+            return bool(re.search(re.escape(name) + rb"(?![\w .-])", content))
+
+        # Compression would hide a path. So would LTO, and PTX's debug data, which spells text as numbers.
+        compressed = re.search(r"-gz\b|--compress-debug", step.command)
+        encoded = re.search(r"[-_][fd]?lto\b", step.command) or re.search(rb"\.section\s+\.debug_info", content)
+        if self._steps.in_build_folder and (holds(Path.cwd()) or compressed or encoded):
+            return WORKING_FOLDER
+        folder = Path(step.writes[0]).parent
+        # With no folder in the command there is no telling.
+        if compressed or folder == Path() or holds(folder):
+            return PATHS
+        if any(os.fsencode(Path(name).name) in content for name in (*step.reads, *step.writes)):
+            return NAMES
+        return NO_NAMES
+
+    def _for_cache(self, name: str, content: bytes) -> bytes:
+        """cicc's stub names itself in a line marker, which is no reason to run cicc again."""
+        return content.replace(self._marker(name), _OWN_NAME) if name.endswith(".stub.c") else content
+
+    def _from_cache(self, name: str, content: bytes) -> bytes:
+        return content.replace(_OWN_NAME, self._marker(name)) if name.endswith(".stub.c") else content
+
+    def _marker(self, name: str) -> bytes:
+        return self._settings.hide(os.fsencode(f' "{name}"\n'))
 
 
-def _cached(step: Step, steps: Steps, tools: str, store: Store, slots: Slots, root: str) -> Done:
-    inputs = [digest(_read(name)) for name in step.reads]
-    keys = [digest([tools, inputs, d, spelled(step.command, [*step.reads, *step.writes], d, root)]) for d in DETAILS]
-    kept = {str(number): name for number, name in enumerate(step.writes) if not name.endswith(_NEVER_READ)}
-    with store.making(keys[0]):
-        for detail, key in enumerate(keys):
-            if entry := store.get(key):
-                for member in kept.keys() & entry.keys():
-                    _write(kept[member], entry[member])
-                return Done(0, entry["output"], key, detail)
-        done = _run(step, steps, slots)
-        if not done.exit_code and store.enabled:
-            files = {member: _read(name) for member, name in kept.items() if Path(name).exists()}
-            store.put(keys[done.detail], {**files, "output": done.output})
-        return done._replace(key=keys[done.detail])
-
-
-def _run(step: Step, steps: Steps, slots: Slots) -> Done:
-    exit_code, output = slots.run(step.name, ["/bin/sh", "-c", f"exec {step.command}"], steps.env, capture=True)
-    if exit_code < 0:
-        output += f"error: '{step.name}' died due to signal {-exit_code}\n".encode()
-    made = b"".join(_read(name) for name in filter(os.path.isfile, step.writes) if not name.endswith(_NEVER_READ))
-    folder = str(Path(step.writes[0]).parent)
-    has_folder, has_cwd = (re.search(re.escape(os.fsencode(f)) + rb"(?![\w .-])", made) for f in (folder, Path.cwd()))
-    # Compression would hide either. So would LTO, and PTX's debug data, which spells text as numbers.
-    compressed = re.search(r"-gz\b|--compress-debug", step.command)
-    encoded = re.search(r"[-_][fd]?lto\b", step.command) or re.search(rb"\.section\s+\.debug_info", made)
-    if steps.in_build_folder and (has_cwd or compressed or encoded):
-        return Done(exit_code, output, detail=WORKING_FOLDER, ran=True)
-    # With no folder there is no telling.
-    if has_folder or compressed or folder == ".":
-        return Done(exit_code, output, detail=PATHS, ran=True)
-    has_name = any(os.fsencode(Path(name).name) in made for name in (*step.reads, *step.writes))
-    return Done(exit_code, output, detail=NAMES if has_name else NO_NAMES, ran=True)
-
-
-def _read(name: str) -> bytes:
-    """A file of a step. cicc's stub names itself in a line marker, which is no reason to run cicc again."""
-    content = Path(name).read_bytes()
-    return content.replace(os.fsencode(f' "{name}"\n'), _OWN_NAME) if name.endswith(".stub.c") else content
+def _kept(step: Step) -> list[str]:
+    return [name for name in step.writes if not name.endswith(_NEVER_READ)]
 
 
 def _write(name: str, content: bytes) -> None:
-    Path(name).write_bytes(
-        content.replace(_OWN_NAME, os.fsencode(f' "{name}"\n')) if name.endswith(".stub.c") else content
-    )
+    # As a compiler does, so that another link to the old file keeps its bytes.
+    Path(name).unlink(missing_ok=True)
+    Path(name).write_bytes(content)

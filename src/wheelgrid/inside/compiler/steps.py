@@ -10,20 +10,30 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .command import to_preprocess, without, without_dependency_flags
+from .command import Command, StandAside
+from .dependency_file import DEPENDENCY_ROLES
+from .files import WrapperSettings
+from .flags import Role
 
 _DEVICE_TOOLS = ("cudafe++", "cicc", "ptxas", "fatbinary")
 # Their values only go into an #include of the output.
 _NAMES_ONLY = {"cudafe++": "--stub_file_name", "cicc": "--include_file_name"}
+# The source's path, which a device tool does not open but writes into names and line tables.
+_ORIGIN = re.compile(r'(?:--orig_src_\w+ |--ident=)"[^"]*"')
+_NOT_UNDERSTOOD = "nvcc's steps for this command are not understood"
 
 
 class Step(NamedTuple):
-    # Such as "cicc compute_90"; "" for a preprocessor.
+    # Such as "cicc compute_90"; "host" for the one that writes the object, and "" for a preprocessor.
     name: str
     # For the shell, as nvcc runs it.
     command: str
     reads: Sequence[str]
     writes: Sequence[str]
+
+    @property
+    def is_device_tool(self) -> bool:
+        return self.name not in ("", "host")
 
 
 class Steps(NamedTuple):
@@ -34,31 +44,51 @@ class Steps(NamedTuple):
     temporaries: Sequence[str]
     # Whether the compilers read only what the preprocessors wrote, and not the sources.
     chained: bool
-    in_build_folder: bool
+    source: str
+
+    @property
+    def in_build_folder(self) -> bool:
+        """Whether the compiler runs apart from its source. Then its folder counts only for a step that notes it."""
+        return os.path.relpath(self.source).startswith("../")
 
 
-def steps_of(real: str, arguments: Sequence[str], source: str, output: str) -> Steps | None:
-    """None where the steps are not understood."""
-    arguments = without_dependency_flags(arguments)
-    is_cuda = source.endswith(".cu") or re.search(r"(^| )(-x[ =]?|--x[ =])(cu|cuda)( |$)", " ".join(arguments))
-    if Path(real).name == "nvcc" and is_cuda:
-        return _nvcc_steps(real, arguments, source, output)
-    if is_cuda:
-        return None
-    text = f"{output}.preprocessed"
-    preprocessor = Step("", shlex.join([real, *to_preprocess(arguments, text)]), [], [text])
-    compiler = Step("host", shlex.join([real, *arguments]), [], [output])
-    return Steps([preprocessor], [compiler], os.environ, [text], chained=False, in_build_folder=in_build_folder(source))
+def steps_of(command: Command, settings: WrapperSettings) -> Steps:
+    """Returns the steps that compile the command's one source, or raises StandAside."""
+    if not command.is_nvcc:
+        return _host_steps(Command.read(command.real, command.without(*DEPENDENCY_ROLES)), os.environ)
+    env, lines, temporaries = _dry_run(command)
+    # It hands a C or C++ file straight to the host's compiler.
+    if len(lines) == 1 and not re.search("[$`]", lines[0]):
+        program, *arguments = shlex.split(lines[0])
+        return _host_steps(Command.read(program, arguments), env)
+    steps: list[Step] = []
+    for line in lines:
+        written = {name for step in steps for name in step.writes}
+        hidden = _ORIGIN.sub(lambda match: settings.hide(match[0]), line)
+        steps.append(_step(hidden, {*temporaries, command.output}, written, command.output))
+    preprocessors = [step for step in steps if not step.name]
+    compilers = [step for step in steps if step.name]
+    if not preprocessors or [step for step in steps if step.name == "host"] != steps[-1:]:
+        raise StandAside(_NOT_UNDERSTOOD)
+    return Steps(preprocessors, compilers, env, temporaries, chained=True, source=command.sources[0])
 
 
-def in_build_folder(source: str) -> bool:
-    """Whether the compiler runs apart from its source. Then its folder counts only for a step that writes it down."""
-    return os.path.relpath(source).startswith("../")
+def _host_steps(command: Command, env: Mapping[str, str]) -> Steps:
+    if len(command.sources) != 1 or not command.has(Role.COMPILE):
+        raise StandAside(_NOT_UNDERSTOOD)
+    text = f"{command.output}.preprocessed"
+    # With this flag the text says so where the compiler would take a precompiled header.
+    to_text = [*command.without(Role.COMPILE, Role.OUTPUT), "-fpch-preprocess", "-E", "-o", text]
+    preprocessor = Step("", shlex.join([command.real, *to_text]), [], [text])
+    compiler = Step("host", shlex.join([command.real, *command.arguments]), [], [command.output])
+    return Steps([preprocessor], [compiler], env, [text], chained=False, source=command.sources[0])
 
 
-def _nvcc_steps(real: str, arguments: Sequence[str], source: str, output: str) -> Steps | None:
+def _dry_run(command: Command) -> tuple[dict[str, str], list[str], list[str]]:
+    """Returns the variables, the commands and the temporary files that nvcc lists."""
     # The pool decides what runs at once.
-    listed = subprocess.run([real, *without(arguments, ("-t", "--threads")), "--dryrun"], capture_output=True)
+    arguments = command.without(Role.THREADS, *DEPENDENCY_ROLES)
+    listed = subprocess.run([command.real, *arguments, "--dryrun"], capture_output=True)
     env, commands, temporaries = dict(os.environ), [], []
     for line in os.fsdecode(listed.stderr).splitlines():
         if variable := re.fullmatch(r"#\$ (\w+)=(.*)", line):
@@ -68,31 +98,24 @@ def _nvcc_steps(real: str, arguments: Sequence[str], source: str, output: str) -
         elif line.startswith("#$ "):
             commands.append(line[3:])
         elif not re.match(r"nvcc warning|\s*$", line):
-            return None
+            raise StandAside(_NOT_UNDERSTOOD)
     # Other names hold nvcc's process id.
-    if listed.returncode or not all(Path(name).name.startswith(Path(output).stem) for name in temporaries):
-        return None
-    steps: list[Step] = []
-    for command in commands:
-        written = {name for step in steps for name in step.writes}
-        if not (step := _step(command, {*temporaries, output}, written, output)):
-            return None
-        steps.append(step)
-    preprocessors, compilers = [step for step in steps if not step.name], [step for step in steps if step.name]
-    if not preprocessors or [step for step in steps if step.name == "host"] != steps[-1:]:
-        return None
-    return Steps(preprocessors, compilers, env, temporaries, chained=True, in_build_folder=in_build_folder(source))
+    has_fixed_names = all(Path(name).name.startswith(Path(command.output).stem) for name in temporaries)
+    if listed.returncode or not has_fixed_names:
+        raise StandAside(_NOT_UNDERSTOOD)
+    return env, commands, temporaries
 
 
-def _step(command: str, files: set[str], written: set[str], output: str) -> Step | None:
+def _step(command: str, files: set[str], written: set[str], output: str) -> Step:
     try:
         words = shlex.split(command)
     except ValueError:
-        return None
+        raise StandAside(_NOT_UNDERSTOOD) from None
     program = Path(words[0]).name
     values = [word for before, word in zip(words, words[1:]) if before != _NAMES_ONLY.get(program)]
     named = list(dict.fromkeys(name for word in values for name in (word, word.rpartition("=")[2]) if name in files))
-    reads, writes = [name for name in named if name in written], [name for name in named if name not in written]
+    reads = [name for name in named if name in written]
+    writes = [name for name in named if name not in written]
     if program in _DEVICE_TOOLS and reads and writes:
         arch = re.search(r" -arch[ =](\w+)", command)
         return Step(f"{program} {arch[1]}" if arch else program, command, reads, writes)
@@ -101,5 +124,6 @@ def _step(command: str, files: set[str], written: set[str], output: str) -> Step
     if "-c" in words and writes == [output] and len(reads) == 1:
         stub = f"{reads[0].removesuffix('.cpp')}.stub.c"
         included = sorted(name for name in written if name == stub or name.endswith(".fatbin.c"))
-        return Step("host", command, [*reads, *included], writes) if len(included) == 2 else None
-    return None
+        if len(included) == 2:
+            return Step("host", command, [*reads, *included], writes)
+    raise StandAside(_NOT_UNDERSTOOD)

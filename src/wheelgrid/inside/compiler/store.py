@@ -1,21 +1,22 @@
-"""Where compiled steps and objects are kept: a zip file for each key."""
+"""Where compiled steps and objects are kept: for each key a zip file, and after it a digest of both."""
 
 from __future__ import annotations
 
 import hashlib
+import io
 import json
 import os
 import shutil
 import zipfile
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .files import EARLIER_OBJECTS, OBJECTS, USED_OBJECTS
-from .slots import lock
+from .slots import lock, waiting
 
 Entry = Mapping[str, bytes]
+_SEAL_SIZE = 32
 
 
 def digest(value: object) -> str:
@@ -23,11 +24,17 @@ def digest(value: object) -> str:
     return hashlib.sha256(value if isinstance(value, bytes) else json.dumps(value).encode()).hexdigest()
 
 
+def digests_of(names: Sequence[str]) -> dict[str, str]:
+    """The digest of each of these that is a file."""
+    return {name: digest(Path(name).read_bytes()) for name in filter(os.path.isfile, dict.fromkeys(names))}
+
+
 class Store:
-    """Holds nothing where the work folder has no place for it. What cannot be read is a miss."""
+    """Holds nothing where the work folder has no place for it. An entry that is not as it was written is a miss."""
 
     def __init__(self, root: str) -> None:
         self._own, self._earlier, self._used = (Path(root, name) for name in (OBJECTS, EARLIER_OBJECTS, USED_OBJECTS))
+        self._root = root
         self.enabled = self._own.is_dir()
 
     @contextmanager
@@ -36,28 +43,29 @@ class Store:
         # One byte of one file stands for each key, so no lock files pile up.
         with (self._own / "compiling" if self.enabled else Path(os.devnull)).open("a") as file:
             if self.enabled:
-                lock(file, int(key[:15], 16))
+                with waiting(self._root):
+                    lock(file, int(key[:15], 16))
             yield
 
     def get(self, key: str, *, shared: bool = True) -> Entry | None:
         for folder in (self._own, self._earlier):
-            with (
-                suppress(OSError, EOFError, zipfile.BadZipFile, zlib.error),
-                zipfile.ZipFile(_at(folder, key)) as zipped,
-            ):
-                entry = {name: zipped.read(name) for name in zipped.namelist()}
+            if entry := _read(_at(folder, key), key):
                 if shared:
                     self.use(key)
                 return entry
         return None
 
     def put(self, key: str, entry: Entry, *, shared: bool = True) -> None:
-        if self.enabled:
-            with _replacing(_at(self._own, key)) as path, zipfile.ZipFile(path, "w") as zipped:
-                for name, content in entry.items():
-                    zipped.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, 1)
-            if shared:
-                self.use(key)
+        if not self.enabled:
+            return
+        packed = io.BytesIO()
+        with zipfile.ZipFile(packed, "w") as zipped:
+            for name, content in entry.items():
+                zipped.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, 1)
+        with _replacing(_at(self._own, key)) as path:
+            path.write_bytes(packed.getvalue() + _seal(key, packed.getvalue()))
+        if shared:
+            self.use(key)
 
     def use(self, key: str) -> None:
         """Keeps an entry from `gc` for longer, and offers it to the shared cache."""
@@ -70,6 +78,25 @@ class Store:
         if self._used.is_dir() and not used.exists():
             with _replacing(used) as path:
                 shutil.copyfile(own, path)
+
+
+def _read(path: Path, key: str) -> Entry | None:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    packed, seal = content[:-_SEAL_SIZE], content[-_SEAL_SIZE:]
+    if seal != _seal(key, packed):
+        # Otherwise it would hide the shared cache's copy, or be offered to that cache.
+        with suppress(OSError):
+            path.unlink()
+        return None
+    with zipfile.ZipFile(io.BytesIO(packed)) as zipped:
+        return {name: zipped.read(name) for name in zipped.namelist()}
+
+
+def _seal(key: str, packed: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + packed).digest()
 
 
 def _at(folder: Path, key: str) -> Path:

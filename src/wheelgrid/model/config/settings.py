@@ -66,6 +66,7 @@ class Build(Stage):
     manylinux: Manylinux | None = Field(None, description="With repair: the policy to meet, such as 2_28.")
     repair_exclude: Strings = Field((), description="With repair: globs on further libraries not to copy in.")
     sbom: bool = Field(False, description="Put a CycloneDX bill of materials in the wheel.")
+    wrap_compilers: bool = Field(True, description="false runs the compilers as written: no cache, no added flag.")
     skip_unused_bindings: bool = Field(True, description="Compile a file that uses no Python once for all Pythons.")
     timeout: int = Field(21_600, gt=0, description="Seconds that the build may take.")
 
@@ -174,6 +175,7 @@ class CellSettings(Settings):
             "system_packages",
             "cuda_libraries",
             "min_cxx_standard",
+            "wrap_compilers",
             "skip_unused_bindings",
             "timeout",
         }

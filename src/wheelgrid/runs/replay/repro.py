@@ -23,6 +23,22 @@ class Replay:
     same_bytes: bool | None
     differences: tuple[str, ...]
 
+    @property
+    def why_other_bytes(self) -> str | None:
+        """What is known that may explain a wheel with other bytes."""
+        wheel = self.recorded.wheel
+        if not wheel or self.same_bytes is not False:
+            return None
+        if not self.recorded.settings.build.wrap_compilers:
+            return "With build.wrap-compilers off, equal bytes are not promised."
+        took_from_cache = wheel.reused or wheel.cached_objects or any(file.steps_cached for file in wheel.files)
+        if wheel.compile_rules < 3 and took_from_cache:
+            return (
+                f"The record's wheel took from the cache of compile rules {wheel.compile_rules}, which could serve a "
+                "stale or damaged object. That fault is fixed, and the replay took nothing from that cache."
+            )
+        return None
+
 
 def replay(request: Request, place: str, *, worktree: bool, shell: bool, tests: tuple[str, ...]) -> Replay:
     """Replays the record at `place` in a new run folder, and compares the two."""

@@ -55,7 +55,7 @@ def _build(run: Run, cell: Cell, pin: Pin, compile_wheel: Compile, log: StepLog,
     machine.emit(Notice(notice, cell.id))
     with machine.cache.scratch(plain_path=not run.runtime.isolated) as folder, machine.cache.scratch() as results:
         unpack_origin(machine, source.origin, folder / "source")
-        options = Options(reuse=run.options.reuse, source_date_epoch=_EPOCH)
+        options = Options(reuse=run.options.reuse, source_date_epoch=_EPOCH, compile_rules=run.options.compile_rules)
         aside = replace(run, folder=RunFolder(results), plan=run.plan.changed(shared_cache=None), options=options)
         as_cell = cell.changed(settings=cell.settings.for_dependency(source.origin.subdirectory))
         workdir = WorkDir(aside, as_cell, source.framework and download(machine, source.framework)[0], folder, log)

@@ -2,33 +2,42 @@
 
 import logging
 import tarfile
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from wheelgrid.base.errors import CellError, OutOfMemoryError
-from wheelgrid.base.files import replacing
+from wheelgrid.base.files import replacing, sha256_of_value
 from wheelgrid.environment.context import Run
 from wheelgrid.environment.runtime.job import Mount
 from wheelgrid.inside.build.tasks import Build
-from wheelgrid.inside.compiler.files import EARLIER_OBJECTS, OBJECTS, SLOTS, USED_OBJECTS, Compile
+from wheelgrid.inside.compiler.files import EARLIER_OBJECTS, OBJECTS, POOL, SLOTS, USED_OBJECTS, Compile
 from wheelgrid.machine.progress import Notice
 from wheelgrid.model.compiles import COMPILE_RULES, CompiledFile
+from wheelgrid.model.frameworks import framework_named
 from wheelgrid.model.records import BuiltWheel, Cell
-from wheelgrid.steps.build.reuse import shared_reader
+from wheelgrid.steps.build.reuse import digest_of_code, shared_reader
 from wheelgrid.storage import shared_cache
 
 _log = logging.getLogger(__name__)
+_WRAPPER = ("inside/compiler/*",)
 
 
 @contextmanager
 def compiler_mounts(run: Run, cell: Cell) -> Iterator[list[Mount]]:
     """Yields the pool and the caches. What a push has compiled is packed for the shared cache even if it then fails."""
     cache = run.machine.cache
-    folders = {SLOTS: cache.folder(SLOTS)} | ({OBJECTS: cache.folder(OBJECTS)} if run.options.reuse else {})
+    # Earlier rules had faults that no entry may carry on.
+    caches = run.options.reuse and run.options.rules == COMPILE_RULES and cell.settings.build.wrap_compilers
+    # A push and a pull request use the same cores. The file holds nothing but locks.
+    (cache.root / POOL).touch()
+    folders = {POOL: cache.root / POOL, SLOTS: cache.folder(SLOTS)}
+    if caches:
+        folders[OBJECTS] = cache.folder(OBJECTS)
     with cache.scratch() as scratch:
-        if run.options.reuse and run.plan.shared_cache:
+        if caches and run.plan.shared_cache:
             for name in (EARLIER_OBJECTS, USED_OBJECTS) if run.plan.event == "push" else (EARLIER_OBJECTS,):
                 folders[name] = scratch / name
                 folders[name].mkdir()
@@ -44,11 +53,16 @@ def compiler_mounts(run: Run, cell: Cell) -> Iterator[list[Mount]]:
 
 def with_compile_settings(task: Build, run: Run, cell: Cell, jobs: int) -> Build:
     """Returns the task with this host's share and the rules to compile by."""
-    machine, current = run.machine, _rules(run) >= 2
+    machine = run.machine
     return replace(
         task,
-        skip_bindings=current and cell.settings.build.skip_unused_bindings,
-        seed=current,
+        compilers=sha256_of_value([task.compilers, run.options.rules, digest_of_code(_WRAPPER)]),
+        wrap=cell.settings.build.wrap_compilers,
+        host_cache=None if run.runtime.isolated else str(machine.cache.root),
+        wait_limit=machine.runner.wait_limit,
+        rules=run.options.rules,
+        skip_bindings=_skips_bindings(run, cell),
+        run=zlib.crc32(bytes(run.folder.path)),
         jobs=jobs,
         cores=machine.cores,
         memory=machine.memory,
@@ -56,22 +70,26 @@ def with_compile_settings(task: Build, run: Run, cell: Cell, jobs: int) -> Build
     )
 
 
+def _skips_bindings(run: Run, cell: Cell) -> bool:
+    if run.options.rules == 1 or not cell.settings.build.skip_unused_bindings:
+        return False
+    return run.options.rules == 2 or framework_named(cell.settings.framework.package).has_separable_bindings
+
+
 def with_account(wheel: BuiltWheel, run: Run, cell: Cell, compiles: Sequence[Compile]) -> BuiltWheel:
     """Returns the wheel's record with what was compiled for it, the slowest first."""
     for entry in compiles:
         fate = "came from the cache" if entry.cached else f"was compiled ({entry.missed_because or 'no cache'})"
-        _log.debug("%s: %s %s%s", cell.id, entry.source, fate, ", without Python's bindings" * entry.without_bindings)
-    missed = sorted((entry for entry in compiles if entry.cached is False), key=lambda entry: -entry.seconds)
+        if entry.without_bindings:
+            fate += ", without Python's bindings"
+        _log.debug("%s: %s %s", cell.id, entry.source, fate)
+    missed = sorted((entry for entry in compiles if not entry.cached), key=lambda entry: -entry.seconds)
     return wheel.changed(
-        compile_rules=_rules(run),
+        compile_rules=run.options.rules,
         compiled=tuple(sorted(entry.source for entry in missed)),
-        cached_objects=sum(bool(entry.cached) for entry in compiles),
+        cached_objects=sum(entry.cached for entry in compiles),
         files=tuple(CompiledFile(**{name: getattr(e, name) for name in CompiledFile.model_fields}) for e in missed),
     )
-
-
-def _rules(run: Run) -> int:
-    return run.options.compile_rules or COMPILE_RULES
 
 
 def _fetch(run: Run, cell: Cell, into: Path) -> None:

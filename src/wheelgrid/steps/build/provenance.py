@@ -57,6 +57,13 @@ def origin_findings(wheel: Path, work: Path) -> Iterator[Finding]:
             yield finding("origin-unknown", message, member)
 
 
+def unseen_origins(wheel: Path) -> Iterator[Finding]:
+    """Yields a finding for each binary in the wheel of a build whose compilers were not wrapped."""
+    for member, _ in _binaries_in(wheel):
+        message = f"With build.wrap-compilers off, it is not known whether this build linked {member}."
+        yield finding("origin-unknown", message, member)
+
+
 def _has_objects(work: Path) -> bool:
     return any(any((work / folder).rglob("*.o")) for folder in ("source", "cmake", "tmp"))
 

@@ -1,15 +1,12 @@
 """Finding a finished wheel whose every input is the same, and saying what changed when there is none."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import wheelgrid.environment
-import wheelgrid.inside
-import wheelgrid.steps.build
-from wheelgrid import __version__
+import wheelgrid
 from wheelgrid.base.errors import ConfigError
 from wheelgrid.base.files import copy_atomically, sha256_of_file, sha256_of_value, write_atomically
 from wheelgrid.environment.context import Run
@@ -17,7 +14,6 @@ from wheelgrid.environment.workdir import site_for
 from wheelgrid.machine.backoff import Backoff
 from wheelgrid.machine.cache.store import seal
 from wheelgrid.machine.host import Machine
-from wheelgrid.model import frameworks
 from wheelgrid.model.config.publish import SharedCache
 from wheelgrid.model.inputs import declared_inputs, differing, digests, source_inputs
 from wheelgrid.model.records import BuiltWheel, Cell, Environment, Pin
@@ -25,6 +21,11 @@ from wheelgrid.model.stored import Document
 from wheelgrid.storage import shared_cache
 
 _ENTRY = "wheel.json"
+# The parts of wheelgrid that decide a wheel's bytes.
+_BUILD_CODE = (
+    *("inside/*", "inside/build/*", "inside/compiler/*"),
+    *("environment/**/*", "steps/build/*", "model/frameworks.py"),
+)
 _log = logging.getLogger(__name__)
 
 
@@ -34,14 +35,11 @@ class _Entry(Document):
 
 
 @cache
-def _own_code() -> str:
-    """A digest of the parts of wheelgrid that decide a wheel's bytes."""
-    folders = (
-        Path(module.__file__ or "").parent
-        for module in (wheelgrid.inside, wheelgrid.environment, wheelgrid.steps.build)
-    )
-    files = [path for folder in folders for path in folder.rglob("*") if path.suffix in (".py", ".sh")]
-    return sha256_of_value([__version__, *map(sha256_of_file, [*sorted(files), Path(frameworks.__file__)])])
+def digest_of_code(globs: Sequence[str]) -> str:
+    """A digest of these files of wheelgrid itself, so that what a fault in them made is not reused once it is fixed."""
+    package = Path(wheelgrid.__file__).parent
+    files = sorted(path for glob in globs for path in package.glob(glob) if path.suffix in (".py", ".sh"))
+    return sha256_of_value([wheelgrid.__version__, *map(sha256_of_file, files)])
 
 
 def build_inputs(
@@ -67,7 +65,7 @@ def build_inputs(
             **tools,
             "Python and system": fingerprint["python"],
             "runner's variables and mounts": [variables, machine.runner.mounts],
-            "wheelgrid": _own_code(),
+            "wheelgrid": digest_of_code(_BUILD_CODE),
         }
     )
 

@@ -33,7 +33,7 @@ from wheelgrid.source.inputs import digest_of_inputs
 from wheelgrid.steps.build import objects, reuse
 from wheelgrid.steps.build.from_source import build_sources
 from wheelgrid.steps.build.one_for_all import wheel_for
-from wheelgrid.steps.build.provenance import native_cpu_findings, origin_findings, read_compiles
+from wheelgrid.steps.build.provenance import native_cpu_findings, origin_findings, read_compiles, unseen_origins
 from wheelgrid.steps.build.repack import repack
 from wheelgrid.steps.build.sbom import sbom_files, sbom_inputs
 
@@ -134,6 +134,7 @@ def _compile(workdir: WorkDir, environment: Environment, jobs: int, key: str | N
     sbom = sbom_files(workdir, environment) if cell.settings.build.sbom else None
     wheel = repack(_only_wheel(workdir.folder / "out"), folder, label, pinned, sbom)
     compiles = read_compiles(workdir.folder)
+    origins = origin_findings(wheel, workdir.folder) if cell.settings.build.wrap_compilers else unseen_origins(wheel)
     built = BuiltWheel(
         name=wheel.name,
         sha256=sha256_of_file(wheel),
@@ -141,7 +142,7 @@ def _compile(workdir: WorkDir, environment: Environment, jobs: int, key: str | N
         key=key,
         image=ended.image,
         source_date_epoch=epoch,
-        findings=(*native_cpu_findings(compiles), *origin_findings(wheel, workdir.folder)),
+        findings=(*native_cpu_findings(compiles), *origins),
     )
     return objects.with_account(built, run, cell, compiles)
 
@@ -166,7 +167,6 @@ def _build_task(workdir: WorkDir, environment: Environment) -> Build:
         min_cxx_standard=build.min_cxx_standard,
         timeout=build.timeout,
         compilers=run.runtime.fingerprint(_with_same_compilers(site))["compilers"],
-        fixed_root=run.runtime.isolated,
         repair=policy if build.repair else None,
         repair_exclude=build.repair_exclude,
     )

@@ -40,6 +40,8 @@ class SettingsCheck:
             raise self._error("build.image", "cuda-libraries adds to the default image only", "Drop one.")
         if not settings.build.repair and (settings.build.manylinux or settings.build.repair_exclude):
             raise self._error("build", "manylinux and repair-exclude apply only to a repair", "Set repair = true.")
+        if settings.build.min_cxx_standard and not settings.build.wrap_compilers:
+            raise self._error("build", "min-cxx-standard works through the compilers' wrapper", "Drop wrap-compilers.")
         for name in settings.build.system_packages:
             if not re.fullmatch(r"[a-z0-9][A-Za-z0-9_+.-]+(=[A-Za-z0-9.+:~-]+)?", name):
                 raise self._error(

@@ -1,0 +1,49 @@
+"""Watching what the host does to a build: a wait for others' compilers, and a full disk."""
+
+from __future__ import annotations
+
+import os
+
+from ..compiler.slots import has_other_run, is_held_up
+from ..workspace import ProblemError, Workspace, say
+from .tasks import WAITING_FOR_POOL, Build
+
+_QUIET_SECONDS = 5
+_FULL_BYTES = 1 << 16
+
+
+class HostWatch:
+    def __init__(self, workspace: Workspace[Build]) -> None:
+        self._root, self._task = workspace.root, workspace.task
+        self._waited, self._announced = 0.0, False
+
+    def has_held_up(self, seconds: float) -> bool:
+        """Whether the last seconds went on waiting. Raises a problem where the build cannot go on."""
+        self._check_disk()
+        if not self._task.wrap or not is_held_up(self._root):
+            self._waited = 0
+            return False
+        self._waited += seconds
+        if self._waited > self._task.wait_limit:
+            raise ProblemError(
+                f"Gave up waiting for other builds' compilers after {self._task.wait_limit} s.\n"
+                "Look for a stuck run on this host, or raise wait-limit in the runner file.",
+                infrastructure=True,
+            )
+        # Cells of one run wait for each other all the time, and that is no news.
+        if self._waited > _QUIET_SECONDS and not self._announced and has_other_run(self._root, self._task.run):
+            say(WAITING_FOR_POOL)
+            self._announced = True
+        return True
+
+    def _check_disk(self) -> None:
+        """An nvcc that runs as written may pass over a failed write, and leave kernels out."""
+        disk = os.statvfs(self._root)
+        # Some blocks are kept for root.
+        free = disk.f_bavail if os.geteuid() else disk.f_bfree
+        if disk.f_blocks and free * disk.f_frsize < _FULL_BYTES:
+            raise ProblemError(
+                "The disk filled during the build: No space left on device.\n"
+                "Free some space; `wheelgrid gc` trims the cache.",
+                infrastructure=True,
+            )
