@@ -1,0 +1,5 @@
+import demo
+
+
+def test_answer():
+    assert demo.answer() == 42

@@ -1,0 +1,6 @@
+cdef extern from "answer.h":
+    int ANSWER
+
+
+def answer():
+    return ANSWER
