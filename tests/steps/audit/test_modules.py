@@ -120,6 +120,28 @@ def test_a_file_must_compile_on_the_cells_python(run):
     assert run("syntax of the future", python="3.99").startswith("warning module-broken")
 
 
+@pytest.mark.parametrize(
+    ("importer", "severity"),
+    [
+        ("from . import {}", "error"),
+        ("import sys\nif sys.version_info >= (3, 12):\n from . import {}", "warning"),
+        ("import sys\nif sys.version_info < (3, 12):\n pass\nelse:\n import pkg.{}", "warning"),
+        ("def f():\n if old():\n  return\n from . import {}", "warning"),
+        ("try:\n from . import {}\nexcept SyntaxError:\n pass", ""),
+    ],
+)
+def test_newer_syntax_fails_only_where_nothing_guards_its_import(run, importer, severity):
+    newer = "match 1:\n case 1: pass"
+    found = run(importer.format("new"), {"pkg/new.py": newer}, python="3.9")
+    assert found == (severity and f"{severity} module-broken pkg/new.py")
+    below = {"pkg/new/__init__.py": "from . import inner", "pkg/new/inner.py": newer}
+    assert run(importer.format("new"), below, python="3.9").startswith("error") == (severity == "error")
+
+
+def test_newer_syntax_under_a_private_name_that_nothing_imports_only_warns(run):
+    assert run("", {"pkg/_py310.py": "match 1:\n case 1: pass"}, python="3.9") == "warning module-broken pkg/_py310.py"
+
+
 def test_a_hostile_file_is_no_crash(run):
     sources = (
         "(" * 9999,

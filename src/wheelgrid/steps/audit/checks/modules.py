@@ -4,7 +4,7 @@ import posixpath
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from packaging.utils import canonicalize_name
@@ -65,7 +65,30 @@ class _Package:
     @cached_property
     def eager(self) -> set[str]:
         """The members that run whenever one of the wheel's top packages is imported."""
-        waiting = [m for name, m in self.modules.items() if "." not in name and not _ASIDE.search(m)]
+        return self._run_by([m for name, m in self.modules.items() if "." not in name and not _ASIDE.search(m)])
+
+    @cached_property
+    def unguarded(self) -> set[str]:
+        """The members that a user reaches on any Python: through no condition, call or private name."""
+        public = {name: m for name, m in self.modules.items() if "._" not in f".{name}" and not _ASIDE.search(m)}
+        # Where the wheel imports a module itself, only that import says when it is meant to run.
+        imported = {member for importer in self.scripts for member in self._brought_in_by(importer)}
+        reached: set[str] = set()
+        # A package sorts before its modules.
+        for name, member in sorted(public.items()):
+            parent = self.modules.get(name.rpartition(".")[0])
+            if member not in imported and (parent is None or parent in reached):
+                reached |= self._run_by([member])
+        return reached
+
+    def _brought_in_by(self, importer: str) -> set[str]:
+        """The members that it imports anywhere, but for the packages that it lies in."""
+        members = {member for statement in self.script(importer).imports for member in self.members_run_by(statement)}
+        return {member for member in members if not importer.startswith(member.removesuffix("__init__.py"))}
+
+    def _run_by(self, members: Iterable[str]) -> set[str]:
+        """These members, and those that importing them is sure to run."""
+        waiting = list(members)
         seen = set(waiting)
         while waiting:
             for statement in self.script(waiting.pop()).imports:
@@ -136,7 +159,7 @@ def _check_loadable(package: _Package, python: str | None) -> Iterator[Finding]:
         if error and python and package.is_core(member):
             by = python if parses_like(python) else f"{sys.version_info[0]}.{sys.version_info[1]}, which ran the audit"
             message = f"{member} does not compile on Python {by}: {error}."
-            yield finding("module-broken", message, member, certain=parses_like(python))
+            yield finding("module-broken", message, member, certain=parses_like(python) and member in package.unguarded)
         elif member in wheel.libraries and member not in wheel.extension_modules:
             others = sorted(symbol for symbol in wheel.libraries[member].exports if symbol.startswith("PyInit_"))
             # Operator libraries are often named like modules, and loaded by hand.

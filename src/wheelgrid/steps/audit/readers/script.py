@@ -21,7 +21,10 @@ _READS = re.compile(rb"open\(|read|load|get_data")
 _MAY_DO_WITHOUT = re.compile(rb"exists|is_?file|cpp_extension")
 _FILE_NAME = re.compile(r"[\w./-]{1,200}")
 _WITH_SUFFIX = re.compile(r"\w\.(?!libs$)[A-Za-z]\w*$")
-_FORGIVES = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException", "OSError", "FileNotFoundError"}
+_FORGIVES = {
+    *("ImportError", "ModuleNotFoundError", "SyntaxError"),
+    *("Exception", "BaseException", "OSError", "FileNotFoundError"),
+}
 
 
 class Need(IntEnum):
