@@ -4,8 +4,10 @@ import os
 import subprocess
 
 DRIVER = r"""
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 static int started, active;
 static unsigned memory[32];
 static int is_set(const char *name, const char *word) { return getenv(name) && strstr(getenv(name), word); }
@@ -17,7 +19,11 @@ int cuDeviceGetCount(int *count) {
   for (*count = *devices != 0; *devices; devices++) *count += *devices == ',';
   return 0;
 }
-int cuDevicePrimaryCtxRetain(void **context, int device) { active = 1; return started ? 0 : 3; }
+int cuDevicePrimaryCtxRetain(void **context, int device) {
+  if (getenv("UVM_DEVICE")) mmap(0, 1, PROT_READ, MAP_SHARED, open(getenv("UVM_DEVICE"), O_RDONLY), 0);
+  active = 1;
+  return started ? 0 : 3;
+}
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *state) { *state = active; return 0; }
 int cuCtxGetCurrent(void **context) { *context = 0; return started ? 0 : 3; }
 int cuDeviceGet(int *device, int number) { *device = number; return 0; }

@@ -102,6 +102,7 @@ def _remarks(outcome: Outcome) -> list[str]:
                 remarks.append(f"Suite {name} was not run: {' '.join((suite.reason or '').split()).rstrip('.')}")
             elif suite.status == "passed" and suite.reason:
                 remarks.append(f"Suite {name}: {suite.reason.rstrip('.')}")
+            remarks += [f"Warning in suite {name}: {warning.rstrip('.')}" for warning in suite.warnings]
             remarks += [f"Flaky, passed only on a retry: {test}" for test in suite.flaky_tests]
         has_kernels = record.audit and record.audit.gpu_code
         if record.status in ("passed", "untested") and has_kernels and not any(s.gpus for s in record.suites.values()):

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ from wheelgrid.model.frameworks import framework_named
 from wheelgrid.model.records import Cell, Environment, Pin
 from wheelgrid.model.wheelfile import top_level_modules
 from wheelgrid.packages.download import download
-from wheelgrid.source.copy import copy_source
+from wheelgrid.source.copy import copy_source, files_in
 
 # What nearly every build or test imports, besides the framework.
 _COMMON_IMPORTS = (
@@ -86,6 +86,11 @@ class WorkDir:
     @property
     def root(self) -> str:
         return self.run.runtime.root(self.folder)
+
+    @cached_property
+    def checkout_files(self) -> list[str]:
+        """The source's files when first asked for, and so without what later jobs write there."""
+        return files_in(self.source)
 
     def do(self, work: Work) -> tuple[dict[str, Any], Ended]:
         """Does the work in an environment that no earlier job has touched."""

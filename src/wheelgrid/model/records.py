@@ -258,6 +258,8 @@ class SuiteResult(Value):
     failed_tests: tuple[str, ...] = ()
     flaky_tests: tuple[str, ...] = ()
     gpus: tuple[str, ...] = ()
+    # Doubts that decide nothing.
+    warnings: tuple[str, ...] = ()
 
 
 class Span(Value):

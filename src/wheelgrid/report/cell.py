@@ -67,6 +67,7 @@ def _suite(name: str, suite: SuiteResult, cause: str | None) -> h.Node:
         ", ".join(f"{number} {kind}" for kind, number in suite.tests if number),
         f"on {', '.join(suite.gpus)}" if suite.gpus else None,
         suite.reason if suite.reason != cause else None,
+        *suite.warnings,
     )
     named = [
         _list([(badge(kind), h.code[test]) for test in tests])

@@ -1,5 +1,6 @@
 """Every test and every process must be accounted for, whatever command runs them."""
 
+import re
 import subprocess
 import sys
 
@@ -9,6 +10,8 @@ from support.suites import PASSES, counts, run_suites
 pytestmark = pytest.mark.shared_wheel
 FAILS = "def test_fails():\n    assert 1 == 2\n"
 UNIT = "import os, unittest\nclass T(unittest.TestCase):\n    {}\nif __name__ == '__main__':\n    unittest.main({})\n"
+WAITS = "import time\nopen('waiting', 'w').close()\ntime.sleep(9999)\n"
+UNTIL_IT_WAITS = "until [ -e waiting ]; do sleep 0.05; done"
 SCRIPT = {"command": "python {file}", "isolate": "file"}
 
 
@@ -28,8 +31,8 @@ def test_a_commands_report_cannot_hide_a_test(project):
             "gtest": ({"x": ""}, {"command": report('name="a" status="notrun"/>', 'name="b" status="run"/>')}),
             "ctest": ({"x": ""}, {"command": report('name="a" status="fail"/>', 'name="b" status="run"/>')}),
             "behind": (
-                {"test_a.py": "import time\ntime.sleep(99)\n" + FAILS},
-                {"command": f"pytest behind & sleep 0.5; {good}"},
+                {"conftest.py": WAITS, "test_a.py": FAILS},
+                {"command": f"pytest behind & {UNTIL_IT_WAITS}; {good}"},
             ),
             "exits": (
                 {"conftest.py": "import os\nos._exit(0)\n", "test_a.py": FAILS},
@@ -37,15 +40,17 @@ def test_a_commands_report_cannot_hide_a_test(project):
             ),
         },
     )
-    assert {name: (suite["status"], counts(suite)) for name, suite in suites.items() if name != "behind"} == {
+    assert {name: (suite["status"], counts(suite)) for name, suite in suites.items()} == {
         "loop": ("failed", {"passed": 1, "failed": 1}),
         "sound": ("passed", {"passed": 2}),
         "native": ("failed", {"passed": 1, "failed": 1}),
         "gtest": ("passed", {"passed": 1, "skipped": 1}),
         "ctest": ("failed", {"passed": 1, "failed": 1}),
+        "behind": ("failed", {"passed": 1}),
         "exits": ("failed", {"passed": 1}),
     }
-    assert suites["behind"]["status"] == "failed"
+    assert re.match(r"The command ended while `.*pytest behind` was still running", suites["behind"]["reason"])
+    assert suites["exits"]["reason"].startswith("pytest ended before it had collected the tests.")
 
 
 def test_under_isolate_pytest_chooses_the_files_and_each_gives_an_account(project):
@@ -139,12 +144,12 @@ def test_a_script_fails_even_where_its_exit_code_is_lost(project):
         project,
         {
             "waits": (sound | broken, {**SCRIPT, "command": "python {file} & wait"}),
-            "behind": ({"test_a.py": "import time\ntime.sleep(99)\n"}, {**SCRIPT, "command": "python {file} &"}),
+            "behind": ({"test_a.py": WAITS}, {**SCRIPT, "command": f"python {{file}} & {UNTIL_IT_WAITS}"}),
             "optimized": ({"test_a.py": "assert 1 == 2\n"}, {**SCRIPT, "env": {"PYTHONOPTIMIZE": "1"}}),
         },
     )
     assert suites["waits"]["failed_tests"] == sorted(f"waits/{name}" for name in broken)
-    assert suites["behind"]["status"] == "failed"
+    assert suites["behind"]["reason"].endswith("it was cut short, or the command did not wait for it")
     assert "ignores assert" in suites["optimized"]["reason"]
 
 

@@ -16,8 +16,6 @@ from support.wheels import make_wheel
 
 from wheelgrid.machine.gpus import DriverError, lease, usable_gpus, visible_as
 from wheelgrid.machine.waiting import Waiter
-from wheelgrid.steps.test.gpu_use import why_unproven
-from wheelgrid.steps.test.outcomes import CaseResult
 
 pytestmark = pytest.mark.shared_wheel
 MISMATCH = "Failed to initialize NVML: Driver/library version mismatch"
@@ -243,30 +241,36 @@ def test_a_gpu_suite_must_show_that_it_used_its_gpu(gpu_project, tmp_path):
     on_cpu = "def test_cpu():\n    pass\n"
     skips = "import pytest\n@pytest.mark.parametrize('n', range(20))\ndef test_gpu(n):\n    pytest.skip({!r})\n"
     forked = f"{USE_GPU}import os\ndef test_a():\n    os.wait() if os.fork() else (use_gpu(), os._exit(0))\n"
+    # It ends by a signal, and so says nothing itself. The test lets it live until the job has seen it.
+    terminated = f"""{USE_GPU}
+import multiprocessing, os, pathlib, sys, time
+def test_a():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.apply(use_gpu)
+        while not pathlib.Path(sys.prefix).with_name("gpu-used").exists():
+            time.sleep(0.05)
+"""
+    smi = "cp /bin/sleep nvidia-smi && LD_PRELOAD=libcuda.so.1 ./nvidia-smi 1"
+    (tmp_path / "nvidia-uvm").write_text("device")
     files = {
         "skips": skips.format("CUDA is not available") + on_cpu,
         "idle": "import ctypes\nctypes.CDLL('libcuda.so.1').cuInit(0)\n" + on_cpu,
         "fussy": skips.format("needs a GPU of capability 9.0") + USE_GPU + "def test_a():\n    use_gpu()\n",
+        "twins": skips.format("Only runs on cuda") + USE_GPU + "def test_a():\n    use_gpu()\n",
         "forked": forked,
+        "terminated": terminated,
+        "smi": f"import os\ndef test_a():\n    assert not os.system({smi!r})\n",
         "native": "import os\ndef test_a():\n    assert not os.system('LD_PRELOAD=libcuda.so.1 sleep 1.5')\n",
     }
     gpu_project.write({f"{name}/test_a.py": text for name, text in files.items()})
     suites = {name: {"paths": [name]} for name in files}
     # As in Paddle's images, on a host with a newer driver.
     suites["forked"]["env"] = {"LD_LIBRARY_PATH": "/usr/local/cuda-12/compat:$LD_LIBRARY_PATH"}
+    suites["terminated"] |= {"env": {"UVM_DEVICE": str(tmp_path / "nvidia-uvm")}, "timeout": 120}
     ended = gpu_project.configure(test={"suites": suites}).wheelgrid("run", code=1).record()["suites"]
-    assert [suite["status"] for suite in ended.values()] == ["error", "failed", "passed", "passed", "passed"]
+    red = {name: suite["status"] for name, suite in ended.items() if suite["status"] != "passed"}
+    assert red == {"skips": "error", "idle": "failed", "smi": "failed"}
+    assert ended["twins"]["warnings"][0].startswith("20 of 21 tests were skipped, perhaps for want of CUDA")
+    assert ended["smi"]["reason"] == ended["idle"]["reason"]
     assert ended["skips"]["reason"].startswith("20 of 21 tests found no GPU, though the suite had one")
     assert "none of its processes used it" in ended["idle"]["reason"]
-
-
-@pytest.mark.parametrize(
-    ("reason", "is_the_hosts"),
-    [
-        *((reason, True) for reason in ("CUDA not available", "requires a GPU", "no cuda device", "GPU only")),
-        *((reason, False) for reason in ("needs 2 GPUs", "requires multiple GPUs", "not ready", "needs sm_90 CUDA")),
-    ],
-)
-def test_which_skips_are_for_want_of_cuda(reason, is_the_hosts):
-    outcomes = [CaseResult(id="a", outcome="passed"), *[CaseResult(id="b", outcome="skipped", message=reason)] * 2]
-    assert [bool(why_unproven(outcomes, used)) for used in (None, True)] == [is_the_hosts] * 2

@@ -1,176 +1,186 @@
-"""Installed in a test environment: each Python process of a suite reports there what an exit code would not show."""
+"""Each Python process of a suite reports here what cannot be seen from outside it."""
 
-# This runs at every start of Python, so it imports little, and late.
-# ruff: noqa: PTH100, PTH118, PTH120, PTH123, PTH113, PTH115, PTH202
+# ruff: noqa: PTH115, PTH116
 
 from __future__ import annotations
 
 import atexit
+import marshal
 import os
-import sys
-import time
+from _frozen_importlib_external import ExtensionFileLoader
+
+from . import import_guard
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
-FOLDER = os.path.dirname(os.environ.get("WHEELGRID_PYTEST", ""))
+EVENTS = "events"
+# Names the folder of one attempt, which holds its events and the settings for pytest.
+FOLDER_VARIABLE = "WHEELGRID_ATTEMPT"
+FOLDER = os.environ.get(FOLDER_VARIABLE, "")
 RANK = os.environ.get("PADDLE_TRAINER_ID") or os.environ.get("RANK")
-GPU_USED = "gpu-used"
-_PROBE = "cuDevicePrimaryCtxGetState"
-# A host without GPUs rightly lacks the driver, and Paddle's stub tries a library of operators as a module.
-_LEFT_TO_THE_AUDIT = ("cannot open shared object", "does not define module export function")
 
 
-def install() -> None:
-    """Starts reporting, if this process belongs to a suite."""
+class Real:
+    """The system's own functions. In a class, since freezegun and pyfakefs replace a module's globals."""
+
+    open = staticmethod(os.open)
+    read = staticmethod(os.read)
+    write = staticmethod(os.write)
+    close = staticmethod(os.close)
+    access = staticmethod(os.access)
+    getpid = staticmethod(os.getpid)
+    dumps = staticmethod(marshal.dumps)
+    READ = os.O_RDONLY
+    APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+    EXISTS = os.F_OK
+    NO_LOAD = os.RTLD_NOLOAD
+
+
+class _State:
+    installed = False
+    # The file to make once a process has had a CUDA context; empty in a suite with no GPU.
+    gpu_mark = ""
+    load_library: Any = None
+
+
+def install(*, gpu_mark: str, watch_extensions: bool) -> None:
+    """Starts reporting. Python may read a .pth file twice."""
+    if _State.installed:
+        return
+    _State.installed = True
+    _State.gpu_mark = gpu_mark
+    if gpu_mark:
+        at_end(note_gpu_use)
     if not FOLDER:
         return
-    if os.environ.get("WHEELGRID_GPUS"):
-        _at_end(note_gpu_use)
-    _watch_extensions()
-    # A launcher gives each rank a log file of its own.
-    if RANK and os.path.isfile("/proc/self/fd/1"):
-        report("log", path=os.readlink("/proc/self/fd/1"), start=os.path.getsize("/proc/self/fd/1"))
+    if watch_extensions:
+        _watch_extensions()
+    if RANK:
+        _report_log()
     if os.environ.get("WHEELGRID_SCRIPT"):
-        _watch_script()
-        _watch_exceptions()
-        _watch_unittest()
+        from . import script_witness
+
+        script_witness.install()
 
 
 def report(event: str, **details: Any) -> None:
-    """Appends an event to this process's file, which the job reads as it grows."""
-    import json
+    """Appends an event of plain values to the attempt's file. All processes share it, so its order is that of time."""
+    fields = {"event": event, "pid": Real.getpid(), "rank": RANK, **details}
+    try:
+        _append(f"{FOLDER}/{EVENTS}", Real.dumps(fields).hex().encode() + b"\n")
+    except (OSError, ValueError):
+        return  # The job misses the event, and a test with no outcome fails its suite.
 
-    line = json.dumps({"event": event, "time": time.time(), "pid": os.getpid(), "rank": RANK, **details}, default=str)
-    with open(os.path.join(FOLDER, f"{os.getpid()}.jsonl"), "a", encoding="utf-8") as file:
-        file.write(line + "\n")
+
+def _append(path: str, data: bytes) -> None:
+    descriptor = Real.open(path, Real.APPEND, 0o666)
+    try:
+        Real.write(descriptor, data)
+    finally:
+        Real.close(descriptor)
+
+
+def read(path: str) -> bytes:
+    """Returns a file's bytes, whatever has become of `open`."""
+    descriptor = Real.open(path, Real.READ)
+    try:
+        return b"".join(iter(lambda: Real.read(descriptor, 1 << 16), b""))
+    finally:
+        Real.close(descriptor)
+
+
+def _report_log() -> None:
+    """A launcher gives each rank a log file of its own."""
+    if os.path.isfile("/proc/self/fd/1"):  # noqa: PTH113
+        report("log", path=os.readlink("/proc/self/fd/1"), start=os.stat("/proc/self/fd/1").st_size)
+
+
+class Announced:
+    """Stands for a built-in function, and calls `before` first. Like that, it pickles by name and never binds."""
+
+    def __init__(self, module: Any, name: str, before: Callable[..., None]) -> None:
+        self._real = getattr(module, name)
+        self._before = before
+        self.__module__ = module.__name__
+        self.__name__ = self.__qualname__ = name
+        self.__wrapped__ = self._real
+        setattr(module, name, self)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        self._before(*arguments)
+        return self._real(*arguments, **keywords)
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+
+def at_end(note: Callable[[], None]) -> None:
+    """Calls `note` when the process ends, also by os._exit, as a forked worker does."""
+    atexit.register(note)
+    Announced(os, "_exit", lambda *_: note())
+
+
+def prepare_gpu_check() -> None:
+    """Takes what the check needs, before a test can replace it."""
+    if _State.gpu_mark and not _State.load_library:
+        from ctypes import CDLL
+
+        _State.load_library = CDLL
 
 
 def note_gpu_use() -> None:
-    """Leaves a mark if this process has a CUDA context. It neither loads nor starts the driver."""
-    if not os.environ.get("WHEELGRID_GPUS") or os.path.isfile(mark := os.path.join(FOLDER, GPU_USED)):
+    """Leaves the mark if this process has a CUDA context. It neither loads nor starts the driver."""
+    if not _State.gpu_mark or Real.access(_State.gpu_mark, Real.EXISTS):
         return
     try:
-        from ctypes import CDLL, byref, c_int, c_void_p
-
-        driver = CDLL("libcuda.so.1", os.RTLD_NOLOAD)
-        count, flags, active, current = c_int(), c_int(), c_int(), c_void_p()
-        driver.cuDeviceGetCount(byref(count))
-        states = (not getattr(driver, _PROBE)(n, byref(flags), byref(active)) and active for n in range(count.value))
-        if any(states) or (not driver.cuCtxGetCurrent(byref(current)) and current):
-            open(mark, "w").close()
-    except (ImportError, OSError, AttributeError):
-        return
+        prepare_gpu_check()
+        if _has_context(_State.load_library("libcuda.so.1", Real.NO_LOAD)):
+            _append(_State.gpu_mark, b"")
+    except Exception:
+        return  # Mostly, the driver is not loaded.
 
 
-def _wrap(owner: Any, name: str, wrapper: Any) -> None:
-    real = getattr(owner, name)
-    setattr(owner, name, lambda *arguments, **keywords: wrapper(real, *arguments, **keywords))
+def _has_context(driver: Any) -> bool:
+    from ctypes import byref, c_int, c_void_p
 
-
-def _at_end(note: Any) -> None:
-    def first(real: Any, *arguments: Any, **keywords: Any) -> None:
-        note()
-        real(*arguments, **keywords)
-
-    atexit.register(note)
-    # These skip atexit, and a forked worker ends by the first.
-    for name in ("_exit", "execv", "execve"):
-        _wrap(os, name, first)
+    count, flags, active, current = c_int(), c_int(), c_int(), c_void_p()
+    driver.cuDeviceGetCount(byref(count))
+    for device in range(count.value):
+        if driver.cuDevicePrimaryCtxGetState(device, byref(flags), byref(active)) == 0 and active:
+            return True
+    return driver.cuCtxGetCurrent(byref(current)) == 0 and bool(current)
 
 
 def _watch_extensions() -> None:
     """A package may fall back to Python, and a test may skip, where an extension module does not load."""
-    from importlib.machinery import ExtensionFileLoader
+    for step in ("create_module", "exec_module"):
+        setattr(ExtensionFileLoader, step, _watched(step))
 
-    guard = sys.modules["wheelgrid_import_guard"]
-    failed: dict[str, str] = {}
 
-    def load(real: Any, loader: Any, argument: Any) -> Any:
-        failed.pop(loader.path, None)
+def _watched(step: str) -> Callable[..., Any]:
+    real = getattr(ExtensionFileLoader, step)
+
+    def load(loader: Any, argument: Any) -> Any:
+        file = import_guard.path_in_wheel(loader.name, loader.path)
         try:
-            return real(loader, argument)
+            result = real(loader, argument)
         except Exception as error:
-            if guard.is_in_wheel(loader.name) and not any(words in str(error) for words in _LEFT_TO_THE_AUDIT):
-                failed[loader.path] = f"{type(error).__name__}: {error}"
+            if file and not _is_for_want_of_something_else(error):
+                first_line = f"{type(error).__name__}: {error}".partition("\n")[0]
+                report("unloadable", file=file, message=first_line[:300])
             raise
+        if file and step == "exec_module":
+            report("loaded", file=file)
+        return result
 
-    def tell() -> None:
-        for path, message in failed.items():
-            report("unloadable", file=os.path.relpath(path, guard.SITE), message=message.partition("\n")[0][:300])
-
-    _wrap(ExtensionFileLoader, "create_module", load)
-    _wrap(ExtensionFileLoader, "exec_module", load)
-    _at_end(tell)
+    return load
 
 
-def _watch_script() -> None:
-    """Reports how the process that runs the file ends, since a launcher or a shell's `wait` may drop its exit code."""
-    script = os.path.join(os.environ["WHEELGRID_SOURCE"], os.environ["WHEELGRID_FILE"])
-    if os.environ["WHEELGRID_SCRIPT"] == "started" or os.path.realpath(sys.argv[0]) != os.path.realpath(script):
-        return
-    # A copy that the script starts is its own business.
-    os.environ["WHEELGRID_SCRIPT"] = "started"
-    latest: Any = None
-
-    def leave(real: Any, status: Any = None) -> None:
-        nonlocal latest
-        frame = sys._getframe(2)
-        while frame.f_back and frame.f_globals.get("__name__") == "__main__":
-            frame = frame.f_back
-        # Below a test framework it may well be caught.
-        latest = frame.f_globals.get("__name__") == "__main__" and (frame, frame.f_lasti, status)
-        real(status)
-
-    def tell() -> None:
-        went_no_further = latest and latest[0].f_lasti == latest[1]
-        report("script-ended", status=latest[2] if went_no_further else None)
-
-    _wrap(sys, "exit", leave)
-    report("script-started", optimized=sys.flags.optimize)
-    _at_end(tell)
-
-
-def _report_error(event: str, error: Any, test: str = "") -> None:
-    import traceback
-
-    kind, value, trace = error
-    source = f"{os.environ['WHEELGRID_SOURCE']}/"
-    frames = [frame for frame in traceback.extract_tb(trace) if os.path.abspath(frame.filename).startswith(source)]
-    lines = [line.strip() for line in f"{kind.__name__}: {value}".splitlines() if line.strip()]
-    message = " ".join(lines[: 3 if lines[0].endswith(":") else 1])[:500] + (f" (in {test})" if test else "")
-    report(event, message=message, where=f"{frames[-1].filename}:{frames[-1].lineno}" if frames else "")
-
-
-def _watch_exceptions() -> None:
-    show = sys.excepthook
-
-    def hook(*error: Any) -> None:
-        _report_error("exception", error)
-        show(*error)
-
-    sys.excepthook = hook
-
-
-def _watch_unittest() -> None:
-    from unittest import TestResult
-
-    def after(name: str, note: Any) -> None:
-        def method(real: Any, self: Any, *arguments: Any, **keywords: Any) -> None:
-            real(self, *arguments, **keywords)
-            note(*arguments, *keywords.values())
-
-        _wrap(TestResult, name, method)
-
-    def failed(test: Any, error: Any) -> None:
-        if error:
-            _report_error("unittest-failed", error, str(test).partition(" ")[0])
-
-    after("startTestRun", lambda: report("unittest-started"))
-    after("addSuccess", lambda test: report("unittest-passed"))
-    after("addSkip", lambda test, reason: report("unittest-skipped", message=reason))
-    after("addExpectedFailure", lambda test, error: report("unittest-skipped", message="expected to fail"))
-    after("addSubTest", lambda test, part, error: failed(test, error))
-    after("addFailure", failed)
-    after("addError", failed)
+def _is_for_want_of_something_else(error: Exception) -> bool:
+    """An extra may be missing, a host without GPUs lacks the driver, and Paddle tries a plain library as a module."""
+    if isinstance(error, ModuleNotFoundError) and error.name and not import_guard.is_in_wheel(error.name):
+        return True
+    return "cannot open shared object" in str(error) or "does not define module export function" in str(error)

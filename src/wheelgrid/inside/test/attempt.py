@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import marshal
 import os
 import shutil
 import signal
@@ -15,15 +15,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from ..injected.witness import GPU_USED
+from ..injected.witness import FOLDER_VARIABLE
 from ..processes import end_descendants, living_descendants, send
 from ..workspace import Workspace, say
+from .events import Event, EventFile
+from .gpu_watch import note_gpu_use
 from .junit import JunitFiles, Outcome
 from .tasks import RunSuite
 
-Event = dict[str, Any]
 NO_TESTS_COLLECTED = 5
 _WORST_FIRST = ("failed", "passed", "skipped")
 _TAIL_BYTES = 20_000
@@ -36,6 +36,7 @@ class Attempt:
     collected: set[str] = field(default_factory=set)
     skip_entries_used: set[str] = field(default_factory=set)
     problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     # All but those of single pytest tests.
     events: list[Event] = field(default_factory=list)
     # The start event of the test or file that each process is busy with.
@@ -44,7 +45,8 @@ class Attempt:
     silent: set[int] = field(default_factory=set)
     timed_out: set[int] = field(default_factory=set)
     died: bool = False
-    used_gpu: bool = False
+    # The process that the job itself started and waited for, and its exit code.
+    pid: int = 0
     exit_code: int = 0
     # The end of the command's output under None, and of each rank's own log.
     tails: dict[str | None, str] = field(default_factory=dict)
@@ -53,12 +55,14 @@ class Attempt:
         kind, pid = event["event"], event["pid"]
         if kind == "start":
             self.running[pid] = event
-        elif kind in ("result", "collected-file"):
+        elif kind in ("result", "collected-file", "put-off", "stopped"):
             self.running.pop(pid, None)
-        else:
+        elif kind != "alive":
             self.events.append(event)
         if kind == "result":
             self.add(event)
+        elif kind == "stopped":
+            self.add({**event, "outcome": "failed", "message": "it stopped pytest, or pytest failed while it ran"})
         elif kind == "session":
             self.silent.add(pid)
         elif kind == "collected":
@@ -82,25 +86,26 @@ def attempt(
 ) -> Attempt:
     """Runs the command once. `settings` go to the pytest plugin."""
     task, result = workspace.task, Attempt()
-    folder = Path(tempfile.mkdtemp(dir=workspace.root / "tmp"))
+    # Not in TMPDIR, which is the tests' to empty.
+    folder = Path(tempfile.mkdtemp(prefix="attempt-", dir=workspace.root))
     for_plugin = {
         **dict.fromkeys(("done", "gpu_groups", "candidates"), ()),
         **{key: getattr(task, key) for key in ("excluded", "skipped_files", "skipped_tests", "only")},
-        "events": str(folder),
-        "source": str(workspace.source),
+        "junit": f"{folder}/junit.xml",
         "junit_ids": bool(task.command),
         **settings,
     }
-    (folder / "settings.json").write_text(json.dumps(for_plugin), encoding="utf-8")
-    env = {**env, "WHEELGRID_PYTEST": f"{folder}/settings.json", "WHEELGRID_JUNIT": f"{folder}/junit.xml"}
-    junit = JunitFiles(folder)
+    (folder / "settings").write_bytes(marshal.dumps(for_plugin))
+    env = {**env, FOLDER_VARIABLE: str(folder), "WHEELGRID_JUNIT": f"{folder}/junit.xml"}
+    events, junit = EventFile(folder, workspace.source), JunitFiles(folder)
     with (folder / "output").open("wb") as output:
         # Processes side by side would interleave their lines.
         kept = output if task.isolate else None
         process = subprocess.Popen(
             arguments, cwd=workspace.source, env=env, stdin=subprocess.DEVNULL, stdout=kept, stderr=kept
         )
-        _watch(process, folder, result, junit, task.timeout, bool(env["WHEELGRID_GPUS"]))
+        result.pid = process.pid
+        _watch(workspace, process, events, junit, result)
     if task.command:
         _take_junit(junit, result)
     _account_for_processes(result, task, folder, env.get("WHEELGRID_FILE", ""))
@@ -132,29 +137,64 @@ def _has_failure(result: Attempt) -> bool:
 def _account_for_processes(result: Attempt, task: RunSuite, folder: Path, file: str) -> None:
     # A launcher ends the other ranks when one fails, and that is no failure of theirs.
     ended_by_launcher = task.command and _has_failure(result)
+    statuses = {event["worker"]: event["status"] for event in result.of_kind("worker-ended")}
     for pid, start in result.running.items():
         if ended_by_launcher and start["rank"] and pid not in result.timed_out:
             continue
-        signalled = f" by {signal.Signals(-result.exit_code).name}" if result.exit_code < 0 else ""
-        how = f"hung for more than {task.timeout} s" if pid in result.timed_out else f"crashed{signalled}"
+        status = statuses.get(pid) or result.exit_code
+        how = f"crashed by {_signal_name(status)}" if status < 0 else "crashed"
+        if pid in result.timed_out:
+            how = f"hung for more than {task.timeout} s"
         result.add({**start, "outcome": "failed", "message": f"the process {how}"})
         result.died = True
     if result.timed_out and not result.died:
         result.problems.append(f"The tests hung for more than {task.timeout} s, outside any test.\nSee the log.")
+    _account_for_ends(result, task)
+    if task.command:
+        _account_for_leftovers(result, task, folder, file)
+
+
+def _account_for_ends(result: Attempt, task: RunSuite) -> None:
+    """A process that ends badly outside any test. No retry of a test makes up for that."""
+    for event in result.of_kind("worker-ended"):
+        status = event["status"]
+        if event["was_killed"]:
+            result.warnings.append("pytest-xdist killed a worker that took too long to exit after its tests")
+        elif status and event["worker"] not in result.running:
+            how = f"crashed by {_signal_name(status)}" if status < 0 else f"exited with code {status}"
+            result.problems.append(f"A pytest-xdist worker {how}, outside any test.\nSee the log.")
+    # With no failed test, the exit code alone fails the suite, and the log gives its cause.
+    crashed = result.exit_code < 0 and result.pid not in result.running and not result.timed_out
+    if crashed and not task.command and _has_failure(result):
+        result.problems.append(f"pytest crashed by {_signal_name(result.exit_code)}, outside any test.\nSee the log.")
+
+
+def _signal_name(status: int) -> str:
+    try:
+        return signal.Signals(-status).name
+    except ValueError:
+        return f"signal {-status}"
+
+
+def _account_for_leftovers(result: Attempt, task: RunSuite, folder: Path, file: str) -> None:
+    """Tests that the command started, and did not wait for."""
+    signs = [f"{folder}/junit"]
     # Once a script has started, it accounts for itself, and what it leaves behind is its own business.
-    unstarted = [file, "WHEELGRID_FILE"] if task.runs_scripts and not result.of_kind("script-started") else []
-    if task.command and (stray := _test_left_running(folder, [f"{folder}/junit", *unstarted])):
-        result.problems.append(f"The command ended while `{stray}` was still running.\nHave it `wait` for its tests.")
-
-
-def _test_left_running(folder: Path, signs: Sequence[str]) -> str | None:
+    if task.runs_scripts and not result.of_kind("script-started"):
+        signs += [file, "WHEELGRID_FILE"]
+    # A helper that a test has forked looks like its pytest.
+    finished = {event["command"] for event in result.of_kind("session-ended")}
     for pid in living_descendants(os.getpid()):
         with suppress(OSError):
-            words = Path(f"/proc/{pid}/cmdline").read_text(errors="replace").split("\0")
-            is_test = any(Path(word).name in ("pytest", "unittest") or any(s in word for s in signs) for word in words)
-            if is_test and bytes(folder) in Path(f"/proc/{pid}/environ").read_bytes():
-                return " ".join(words).strip()[:200]
-    return None
+            command = Path(f"/proc/{pid}/cmdline").read_bytes()
+            if command in finished or bytes(folder) not in Path(f"/proc/{pid}/environ").read_bytes():
+                continue
+            words = command.decode(errors="replace").split("\0")
+            if any(Path(word).name in ("pytest", "unittest") or any(s in word for s in signs) for word in words):
+                shown = " ".join(words).strip()[:200]
+                advice = "Have it `wait` for its tests."
+                result.problems.append(f"The command ended while `{shown}` was still running.\n{advice}")
+                return
 
 
 def _rank_logs(result: Attempt, folder: Path) -> list[Event]:
@@ -174,50 +214,37 @@ def _show(path: Path, start: int = 0) -> str:
 
 
 def _watch(
-    process: subprocess.Popen[bytes], folder: Path, result: Attempt, junit: JunitFiles, timeout: float, gpus: bool
+    workspace: Workspace[RunSuite],
+    process: subprocess.Popen[bytes],
+    events: EventFile,
+    junit: JunitFiles,
+    result: Attempt,
 ) -> None:
-    offsets: dict[Path, int] = {}
-    last_sign = time.time()
+    timeout, last_sign = workspace.task.timeout, time.monotonic()
     while True:
         try:
             result.exit_code, ended = process.wait(0.1), True
         except subprocess.TimeoutExpired:
             ended = False
-        for event in _new_events(folder, offsets):
+        for event in events.new_events():
             result.take(event)
-            last_sign = time.time()
+            # Else a command that hangs in a loop of imports would never time out.
+            if event["event"] not in ("loaded", "unloadable"):
+                last_sign = time.monotonic()
         junit.read()
-        if gpus and not result.used_gpu:
-            result.used_gpu = (folder / GPU_USED).exists() or _native_program_uses_cuda(process.pid)
+        if workspace.task.gpu_groups:
+            note_gpu_use(workspace.root, process.pid)
         if ended:
             return
-        late = [pid for pid, start in result.running.items() if time.time() - start["time"] > timeout]
-        silent = [process.pid] if time.time() - last_sign > timeout else []
-        for pid in [pid for pid in late if pid not in result.timed_out] or silent:
+        now = time.monotonic()
+        late = [pid for pid, start in result.running.items() if now - start["time"] > timeout]
+        hung = [pid for pid in late if pid not in result.timed_out]
+        if not hung and now - last_sign > timeout:
+            hung = [process.pid]
+        for pid in hung:
             result.timed_out.add(pid)
             _end(pid)
-            last_sign = time.time()
-
-
-def _new_events(folder: Path, offsets: dict[Path, int]) -> list[Event]:
-    events = []
-    for path in folder.glob("*.jsonl"):
-        with path.open("rb") as file:
-            file.seek(offsets.get(path, 0))
-            for line in (line for line in file if line.endswith(b"\n")):
-                offsets[path] = offsets.get(path, 0) + len(line)
-                events.append(json.loads(line))
-    return sorted(events, key=lambda event: event["time"])
-
-
-def _native_program_uses_cuda(ancestor: int) -> bool:
-    """A program that is not Python cannot be asked, so loading the driver's library is taken for using it."""
-    for pid in (ancestor, *living_descendants(ancestor)):
-        with suppress(OSError):
-            is_python = Path(f"/proc/{pid}/exe").samefile(sys.executable)
-            if not is_python and b"/libcuda.so" in Path(f"/proc/{pid}/maps").read_bytes():
-                return True
-    return False
+            last_sign = time.monotonic()
 
 
 def _end(pid: int) -> None:

@@ -10,8 +10,10 @@ from pathlib import Path
 
 from ..workspace import Workspace, say, shell_arguments
 from .attempt import NO_TESTS_COLLECTED, Attempt, attempt
+from .events import Event
+from .injection import PLUGIN
 from .junit import KEEP_EACH_REPORT, Outcome
-from .scripts import judge_script
+from .scripts import doubts_about, judge_script
 from .tasks import RunSuite
 
 
@@ -21,11 +23,14 @@ class Batch:
     collected: set[str] = field(default_factory=set)
     skip_entries_used: set[str] = field(default_factory=set)
     problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     # The last attempt's exit code, if it is bad and no test accounts for that.
     unexplained_exit: int = 0
-    used_gpu: bool = False
-    # The wheel's extension modules that did not load, each with its error.
+    # The wheel's extension modules that loaded, and those that did not, each with its error.
+    loaded: set[str] = field(default_factory=set)
     unloadable: dict[str, str] = field(default_factory=dict)
+    # The package's modules that did not come from the wheel.
+    strays: list[Event] = field(default_factory=list)
 
     @property
     def failed(self) -> set[str]:
@@ -35,7 +40,9 @@ class Batch:
         self.collected |= latest.collected
         self.skip_entries_used |= latest.skip_entries_used
         self.problems += latest.problems
-        self.used_gpu |= latest.used_gpu
+        self.warnings += latest.warnings
+        self.strays += latest.of_kind("stray")
+        self.loaded.update(event["file"] for event in latest.of_kind("loaded"))
         self.unloadable.update((event["file"], event["message"]) for event in latest.of_kind("unloadable"))
         kinds = {outcome["outcome"] for outcome in latest.outcomes.values()}
         explained = "failed" in kinds or (latest.exit_code == NO_TESTS_COLLECTED and "passed" not in kinds)
@@ -67,15 +74,14 @@ def run_batch(workspace: Workspace[RunSuite], paths: Sequence[str], groups: Sequ
             # A test that never ran is part of the file's one outcome.
             if latest.collected - latest.outcomes.keys() and outcome["outcome"] != "failed":
                 outcome = {**outcome, "outcome": "failed", "message": "pytest stopped before it had run every test"}
+            if outcome["outcome"] == "passed":
+                latest.warnings += doubts_about(paths[0], workspace.source / paths[0], latest)
             latest = replace(latest, outcomes={paths[0]: outcome}, collected=set())
         elif latest.of_kind("no-junit"):
             latest.outcomes = {name: o for name, o in latest.outcomes.items() if o["outcome"] == "failed"}
             latest.collected = set()
-        if (
-            not latest.exit_code
-            and not latest.died
-            and (latest.silent or not (task.command or latest.of_kind("collected")))
-        ):
+        has_collected = not latest.silent and (task.command or latest.of_kind("collected"))
+        if not has_collected and not latest.exit_code and not latest.died:
             what = paths[0] if task.isolate else "the tests"
             latest.problems.append(f"pytest ended before it had collected {what}.\nLook for an exit in a conftest.py.")
         batch.take(latest)
@@ -99,7 +105,7 @@ def run_batch(workspace: Workspace[RunSuite], paths: Sequence[str], groups: Sequ
 
 def pytest_command(workspace: Workspace[RunSuite]) -> list[str]:
     """pytest with wheelgrid's plugin and the suite's options."""
-    own = ["-p", "wheelgrid_pytest", "--continue-on-collection-errors"]
+    own = ["-p", PLUGIN, "--continue-on-collection-errors"]
     return [f"{workspace.root}/env/bin/pytest", *own, *pytest_options(workspace)]
 
 
@@ -123,7 +129,10 @@ def _command(
         env["PYTEST_XDIST_AUTO_NUM_WORKERS"] = str(workers)
     if not task.command:
         return [*pytest_command(workspace), *(["-n", str(workers)] if workers > 1 else []), *paths], env
-    env.update(PYTEST_PLUGINS="wheelgrid_pytest", WHEELGRID_FILE=paths[0] if paths else "")
+    env["PYTEST_PLUGINS"] = ",".join(filter(None, (env.get("PYTEST_PLUGINS"), PLUGIN)))
+    env["WHEELGRID_FILE"] = paths[0] if paths else ""
     if task.runs_scripts:
         return shell_arguments(task.command), {**env, "WHEELGRID_SCRIPT": "1"}
-    return shell_arguments(KEEP_EACH_REPORT * bool(shutil.which("bash")) + task.command), env
+    if shutil.which("bash"):
+        return shell_arguments(KEEP_EACH_REPORT + task.command), env
+    return shell_arguments(task.command), env

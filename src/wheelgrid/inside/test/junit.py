@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from pathlib import Path
+from shlex import quote
 from typing import Any
 from xml.etree import ElementTree
 
 Outcome = dict[str, Any]
+_COPY = 'command -p cp "$0" "$0-$(command -p cksum <"$0")"'
 # Before each command of bash, so that a loop's next run cannot overwrite a report that has not been read.
-KEEP_EACH_REPORT = (
-    """set -T; trap '[ ! -s "$WHEELGRID_JUNIT" ] """
-    """|| cp "$WHEELGRID_JUNIT" "$WHEELGRID_JUNIT-$(cksum <"$WHEELGRID_JUNIT")" || :' DEBUG; """
-)
+# It must leave no trace: its last word puts $_ back, and `set -x` prints nothing of it.
+# It must start no subshell either, which would inherit the trap and spring it without end.
+_TRAP = f'{{ [[ ! -s $wheelgrid_junit ]] || /bin/sh -c {quote(_COPY)} "$wheelgrid_junit" "$_" || ((1)); }} 2>/dev/null'
+KEEP_EACH_REPORT = f"wheelgrid_junit=$WHEELGRID_JUNIT; set -T; trap {quote(_TRAP)} DEBUG; "
 # What googletest and CTest write as a case's status or result.
 _NOT_RUN = {"notrun", "disabled", "suppressed", "skipped"}
 _FAILED = {"fail", "failed", "failure", "error"}

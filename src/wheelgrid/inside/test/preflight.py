@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,21 @@ open("framework-imported", "w").close()
 {package}
 with open("libraries", "w", errors="replace") as file:
     file.write("\\n".join(sorted(loaded() - before)))
+"""
+# One of a namespace's modules may need an extra, but not all of them.
+_IMPORT_OPTIONAL = """\
+optional, errors = {optional!r}, {{}}
+for name in optional:
+    try:
+        __import__(name)
+    except ModuleNotFoundError as error:
+        if not error.name or error.name.partition(".")[0] == name.partition(".")[0]:
+            raise
+        errors[name] = error
+        if len(errors) == len(optional):
+            raise
+with open("not-imported", "w") as file:
+    file.writelines(f"{{name}} {{error.name}}\\n" for name, error in errors.items())
 """
 _NO_GPU = 77
 _IMPORT_SECONDS = 1800
@@ -72,7 +88,7 @@ def _host_fault(problem: str) -> ProblemError:
     return ProblemError(f"{problem}\n{_DOCTOR}", infrastructure=True)
 
 
-def check_imports(workspace: Workspace[Any], task: Import) -> list[str]:
+def check_imports(workspace: Workspace[Any], task: Import, optional: Sequence[str]) -> list[str]:
     """Imports the framework and then the modules, away from the checkout. Returns the files that the modules loaded."""
     framework, home = workspace.job.framework, workspace.root / "home"
     # An extension's symbols often resolve only once its framework is loaded.
@@ -82,6 +98,9 @@ def check_imports(workspace: Workspace[Any], task: Import) -> list[str]:
     if not then and not asks_for_gpu:
         return []
     say("+ " + "; ".join(first + then))
+    if optional := [name for name in optional if name in task.imports]:
+        then = [f"import {name}" for name in task.imports if name not in optional]
+        then.append(_IMPORT_OPTIONAL.format(optional=optional))
     first += [f"if not {task.gpu_count}: raise SystemExit({_NO_GPU})"] if asks_for_gpu else []
     script = _IMPORT.format(framework="\n".join(first), package="\n".join(then))
     try:
@@ -117,13 +136,18 @@ def import_as_user(workspace: Workspace[ImportAsUser]) -> Result:
     if workspace.job.shell:
         workspace.open_shell([f"(cd ../home && python -c 'import {', '.join(task.imports)}')"])
     try:
-        loaded = check_imports(workspace, task)
+        loaded = check_imports(workspace, task, task.optional_imports)
     except ProblemError:
         if (workspace.root / "home/framework-imported").exists() or env["LD_LIBRARY_PATH"] == whole_path:
             raise
         say("The framework itself needs the CUDA toolkit, so its users have one.")
         env["LD_LIBRARY_PATH"] = whole_path
-        check_imports(workspace, task)
+        check_imports(workspace, task, task.optional_imports)
         loaded = []
     names = (Path(path).name for path in loaded if path.startswith("/") and is_toolkits(path))
-    return {"toolkit_libraries": [name for name in names if re.match(r"lib(cu(?!da\.)|nv|nccl|npp)", name)]}
+    left_out = workspace.root / "home/not-imported"
+    lines = left_out.read_text().splitlines() if left_out.exists() else []
+    return {
+        "toolkit_libraries": [name for name in names if re.match(r"lib(cu(?!da\.)|nv|nccl|npp)", name)],
+        "not_imported": dict(line.split(" ", 1) for line in lines),
+    }

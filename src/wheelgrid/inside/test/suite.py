@@ -7,7 +7,6 @@ import queue
 import re
 import resource
 import shlex
-import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +15,8 @@ from ..workspace import ProblemError, Result, Workspace
 from .attempt import NO_TESTS_COLLECTED, attempt
 from .batch import Batch, pytest_command, pytest_options, run_batch, variables
 from .coverage_data import combine_coverage, start_coverage
+from .gpu_watch import mark_of
+from .injection import inject
 from .preflight import check_driver, check_imports
 from .tasks import RunSuite
 
@@ -26,16 +27,19 @@ _CODE = re.compile(r"\.(py|so[.0-9]*)$")
 def run_suite(workspace: Workspace[RunSuite]) -> Result:
     """Runs the suite, and returns each test's outcome with all else that the host needs to judge it."""
     task = workspace.task
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    _install_helpers(workspace)
+    # Only the soft limit, which a test may raise again.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+    inject(workspace, [file for path in task.paths for file in _usual_tests(task, path)])
     if workspace.job.shell:
         _open_shell(workspace)
     can_tell = check_driver(workspace, task)
     installed = workspace.stat_files([task.distribution])
     workspace.run_before_commands()
     _check_wheel(workspace, installed, "the `before` commands")
-    check_imports(workspace, task)
+    check_imports(workspace, task, task.optional_imports)
     paths = _expand(workspace)
+    # Only the tests' own use counts.
+    mark_of(workspace.root).unlink(missing_ok=True)
     if task.coverage:
         start_coverage(workspace)
     batches = _run_batches(workspace, paths)
@@ -47,11 +51,14 @@ def run_suite(workspace: Workspace[RunSuite]) -> Result:
     return {
         "outcomes": [outcome for batch in batches for outcome in batch.outcomes.values()],
         "problems": [problem for batch in batches for problem in batch.problems],
+        "warnings": [warning for batch in batches for warning in batch.warnings],
         "skip_entries_used": sorted({entry for batch in batches for entry in batch.skip_entries_used}),
         "empty_paths": [path for path in task.paths if path not in task.search and not _has_test(path, ids)],
         "unexplained_exit": next((batch.unexplained_exit for batch in batches if batch.unexplained_exit), 0),
+        "strays": [stray for batch in batches for stray in batch.strays],
+        "loaded": sorted({file for batch in batches for file in batch.loaded}),
         "unloadable": {file: error for batch in batches for file, error in batch.unloadable.items()},
-        "used_gpu": any(batch.used_gpu for batch in batches) if can_tell else None,
+        "used_gpu": mark_of(workspace.root).exists() if can_tell else None,
     }
 
 
@@ -97,7 +104,7 @@ def _expand(workspace: Workspace[RunSuite]) -> list[str]:
                 if files
             }
         )
-        command = [*pytest_command(workspace), "--collect-only", "-qq", "-n0", *roots]
+        command = [*pytest_command(workspace), "--collect-only", "-qq", *roots]
         env = variables(workspace, task.gpu_groups[:1])
         asked = attempt(workspace, command, env, candidates=candidates, junit_ids=())
         listed = {event["path"] for event in asked.of_kind("test-file")}
@@ -118,25 +125,6 @@ def _expand(workspace: Workspace[RunSuite]) -> list[str]:
     if task.only and task.runs_scripts:
         return [path for path in paths if {path, Path(path).name, Path(path).stem} & {*task.only}]
     return list(dict.fromkeys(paths))
-
-
-def _install_helpers(workspace: Workspace[RunSuite]) -> None:
-    task, here = workspace.task, Path(__file__).parents[1] / "injected"
-    shutil.copy(here / "pytest_plugin.py", workspace.site / "wheelgrid_pytest.py")
-    shutil.copy(here / "import_guard.py", workspace.site / "wheelgrid_import_guard.py")
-    shutil.copy(here / "witness.py", workspace.site / "wheelgrid_witness.py")
-    lines = (f"import wheelgrid_{name} as helper; helper.install()\n" for name in ("import_guard", "witness"))
-    (workspace.site / "wheelgrid.pth").write_text("".join(lines))
-    # Folders, since a suite may name more files than a variable holds.
-    paths = (
-        workspace.source / path.partition("::")[0] for written in task.paths for path in _usual_tests(task, written)
-    )
-    workspace.env.update(
-        WHEELGRID_MODULES=",".join(task.modules),
-        WHEELGRID_WAIVED_MODULES="\n".join(task.waived_modules),
-        WHEELGRID_SOURCE=str(workspace.source),
-        WHEELGRID_TEST_FOLDERS="\n".join(sorted({str(path if path.is_dir() else path.parent) for path in paths})),
-    )
 
 
 def _run_batches(workspace: Workspace[RunSuite], paths: Sequence[str]) -> list[Batch]:

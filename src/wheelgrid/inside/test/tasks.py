@@ -31,6 +31,8 @@ class ImportAsUser(Import):
     keep_toolkit: bool
     # Only for `run --import-only`: no test ever sees the stub.
     driver_stub: bool = False
+    # Those of `imports` that may need an extra.
+    optional_imports: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,13 @@ class RunSuite(Import):
     coverage_config: str | None
     # The wheel's normalized name.
     distribution: str
-    # The wheel's own modules, and globs on those that it may take from the checkout.
+    # The wheel's own.
     modules: Sequence[str]
-    waived_modules: Sequence[str]
+    # Those of `imports` that may need an extra.
+    optional_imports: Sequence[str]
+    # The checkout's top-level modules that the wheel's code must not import, each with its places.
+    unshipped: Mapping[str, Sequence[str]]
+    watch_extensions: bool
 
     @property
     def runs_scripts(self) -> bool:

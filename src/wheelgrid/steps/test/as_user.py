@@ -4,16 +4,31 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from wheelgrid.base.errors import CellError
 from wheelgrid.base.words import listing
 from wheelgrid.environment.workdir import Work, WorkDir
 from wheelgrid.inside.test.tasks import Import, ImportAsUser
+from wheelgrid.machine.progress import Notice
+from wheelgrid.model.config.settings import Stage, Suite
 from wheelgrid.model.frameworks import framework_named
 from wheelgrid.model.waivers import waived_globs
-from wheelgrid.model.wheelfile import top_level_modules
+from wheelgrid.model.wheelfile import read_metadata, top_level_modules
 
 _TOOLKIT_ADVICE = "Require NVIDIA's wheel of it and load that, link it statically, or waive toolkit-library in [audit]."
+
+
+def optional_imports(wheel: Path, suite: Stage) -> list[str]:
+    """The modules that may need one of the wheel's extras.
+
+    A namespace package has no __init__.py to say which of its modules every user gets, so all of them are tried.
+    """
+    if isinstance(suite, Suite) and suite.imports is not None:
+        return []
+    if not read_metadata(wheel, wheel.name).extras:
+        return []
+    return [module for module in top_level_modules(wheel) if "." in module]
 
 
 def import_as_user(
@@ -24,9 +39,12 @@ def import_as_user(
     settings, modules = workdir.cell.settings, top_level_modules(suite_work.wheel)
     keep_toolkit = bool(waived_globs(settings.audit.waive, "toolkit-library"))
     given = framework_named(settings.framework.package).undeclared_requires
+    optional = optional_imports(suite_work.wheel, suite_work.stage)
     work = replace(
         suite_work,
-        task=ImportAsUser(task.gpu_groups, task.cuda_major, imports, task.gpu_count, keep_toolkit, driver_stub),
+        task=ImportAsUser(
+            task.gpu_groups, task.cuda_major, imports, task.gpu_count, keep_toolkit, driver_stub, optional
+        ),
         stage=suite_work.stage.changed(before=()),
         environment=suite_work.environment.changed(
             packages=[p for p in suite_work.environment.packages if p.name in given]
@@ -34,7 +52,7 @@ def import_as_user(
     )
     workdir.log.say("Importing the wheel with only its declared requirements.")
     try:
-        libraries = workdir.do(work)[0]["toolkit_libraries"]
+        result = workdir.do(work)[0]
     except CellError as error:
         cause = str(error).partition("\n")[0]
         missing = re.search(r"No module named '([^'.]+)", cause)
@@ -46,7 +64,11 @@ def import_as_user(
         if re.search(r"lib(cu(?!da\.)|nv(?!idia)|nccl|npp)\S*: cannot open shared object", cause):
             raise CellError(cause, _TOOLKIT_ADVICE) from error
         raise
-    if libraries:
+    for module, lacking in result["not_imported"].items():
+        text = f"{module} was not imported as by a user: it needs {lacking}, which may come with an extra."
+        workdir.log.say(text)
+        workdir.run.machine.emit(Notice(text, workdir.cell.id, warning=True))
+    if libraries := result["toolkit_libraries"]:
         raise CellError(
             f"Importing the wheel loads {listing(libraries)} from the image's CUDA toolkit.", _TOOLKIT_ADVICE
         )

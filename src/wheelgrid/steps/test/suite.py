@@ -1,10 +1,9 @@
-"""Running one suite, and judging it."""
+"""Running one suite, and handing its report to the judge."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 from packaging.utils import parse_wheel_filename
 
@@ -19,17 +18,17 @@ from wheelgrid.model.axes import cuda_major, target_runs_on
 from wheelgrid.model.config.settings import Suite
 from wheelgrid.model.frameworks import framework_named
 from wheelgrid.model.records import CellRecord, SuiteResult
-from wheelgrid.model.stored import Value
 from wheelgrid.model.waivers import waived_globs
 from wheelgrid.model.wheelfile import top_level_modules
 from wheelgrid.packages.resolve import requirements_text
 from wheelgrid.source.copy import files_in
 from wheelgrid.steps.test import benchmark
-from wheelgrid.steps.test.against_base import against_base
+from wheelgrid.steps.test.against_base import Uncompared, against_base
 from wheelgrid.steps.test.artifacts import keeping_artifacts
-from wheelgrid.steps.test.as_user import import_as_user
-from wheelgrid.steps.test.gpu_use import why_unproven
-from wheelgrid.steps.test.outcomes import CaseResult, count
+from wheelgrid.steps.test.as_user import import_as_user, optional_imports
+from wheelgrid.steps.test.checkout import unshipped_modules
+from wheelgrid.steps.test.judge import Report, Terms, Timing, all_outcomes, judge
+from wheelgrid.steps.test.outcomes import CaseResult
 from wheelgrid.steps.test.selection import Selection, select_tests
 
 
@@ -43,18 +42,6 @@ class SuiteRun:
     lacks_base: bool = False
 
 
-class _Report(Value):
-    """What `inside.test.suite.run_suite` returns."""
-
-    outcomes: list[CaseResult]
-    problems: list[str]
-    skip_entries_used: list[str]
-    empty_paths: list[str]
-    unexplained_exit: int
-    unloadable: dict[str, str]
-    used_gpu: bool | None
-
-
 def run_suite(workdir: WorkDir, record: CellRecord, name: str, gpus: Sequence[Gpu], imported: set[object]) -> SuiteRun:
     """Runs and judges one suite. `imported` remembers where the wheel has already been imported as by a user."""
     suite, run = record.settings.test.suites[name], workdir.run
@@ -63,43 +50,68 @@ def run_suite(workdir: WorkDir, record: CellRecord, name: str, gpus: Sequence[Gp
         raise CellError("The skip list or exclude takes out every test.", "A suite that runs nothing proves nothing.")
     able = _gpus_with_code(record, suite, gpus)
     kept = run.folder.cell_folder(record.id) / "artifacts" / name
-    no_baseline = uncompared = None
+    uncompared = None
     with lease(run.machine, able, suite.most_gpus, suite.workers) as groups:
         work, task = _work(workdir, record, name, selection, groups)
         with keeping_artifacts(suite.artifacts, workdir.source, kept, run.machine.redact):
-            report = _perform(workdir, _after_first_import(workdir, work, task, imported))
-        outcomes = [_with_cause(outcome) for outcome in report.outcomes]
-        if suite.baseline_from and benchmark.measured(outcomes):
-            outcomes, uncompared = against_base(workdir, record, suite, outcomes, partial(_time, workdir, work, task))
-    models = tuple(gpu.model for group in groups for gpu in group)
-    if (suite.baseline or suite.baseline_from) and not benchmark.measured(report.outcomes):
-        no_baseline = f"No test recorded {benchmark.PROPERTY}.\nCall record_property in each benchmark."
-    elif suite.baseline:
-        outcomes, no_baseline = _compare(workdir, name, suite, outcomes, models[0] if models else "cpu")
-    unproven = None
-    if models and record.settings.cuda != "cpu" and not run.options.only_tests:
-        unproven = why_unproven(outcomes, report.used_gpu)
-    outcomes += [CaseResult(id=file, outcome="skipped", message="in the skip list") for file in selection.skipped_files]
-    problem = _fault(workdir, report, outcomes)
-    if not problem and not isinstance(unproven, InfrastructureError):
-        problem = _gap(suite, selection, report, outcomes, narrowed=bool(run.options.only_tests))
-    shortfall = str(unproven) if unproven else no_baseline
-    status: Literal["passed", "failed", "error", "not run"] = "failed" if problem else "passed"
-    if shortfall and not problem:
-        excused = suite.optional and run.plan.event != "push"
-        status = "not run" if excused else "error" if isinstance(unproven, InfrastructureError) else "failed"
-    # A push has no base, and is not held back for that.
-    lacks_base = bool(uncompared and uncompared.whole and status == "passed" and run.plan.event != "push")
-    result = SuiteResult(
-        status="not run" if lacks_base else status,
-        reason=problem or shortfall or (uncompared.why if uncompared else None),
-        tests=count(outcomes),
-        failed_tests=tuple(outcome.id for outcome in outcomes if outcome.outcome == "failed"),
-        flaky_tests=tuple(outcome.id for outcome in outcomes if outcome.flaky),
-        gpus=() if unproven else models,
+            report = _with_causes(workdir, _perform(workdir, _after_first_import(workdir, work, task, imported)))
+        if suite.baseline_from and benchmark.measured(report.outcomes):
+            run_on = partial(_time, workdir, work, task)
+            outcomes, uncompared = against_base(workdir, record, suite, report.outcomes, run_on)
+            report = report.changed(outcomes=outcomes)
+    terms = Terms(
+        suite,
+        selection,
+        checkout_files=frozenset(workdir.checkout_files),
+        waived_extensions=_waived_extensions(record),
+        gpus=tuple(gpu.model for group in groups for gpu in group),
+        has_kernels=record.settings.cuda != "cpu",
+        is_push=run.plan.event == "push",
+        is_narrowed=bool(run.options.only_tests),
     )
+    report, timing = _with_times_judged(workdir, name, terms, report, uncompared)
+    result = judge(report, terms, timing)
+    for warning in result.warnings:
+        workdir.log.say(f"Warning: {warning}")
     loose = {entry: entry in report.skip_entries_used for entry in selection.skipped_tests if "::" not in entry}
-    return SuiteRun(result, outcomes, loose, lacks_base)
+    lacks_base = result.status == "not run" and timing.lacks_base and result.reason == timing.uncompared
+    return SuiteRun(result, all_outcomes(report, selection), loose, lacks_base)
+
+
+def _waived_extensions(record: CellRecord) -> list[str]:
+    return waived_globs(record.settings.audit.waive, "module-broken", "undefined-symbol")
+
+
+def _waived_imports(workdir: WorkDir) -> list[str]:
+    return waived_globs(workdir.cell.settings.audit.waive, "undeclared-import")
+
+
+def _with_times_judged(
+    workdir: WorkDir, name: str, terms: Terms, report: Report, uncompared: Uncompared | None
+) -> tuple[Report, Timing]:
+    suite = terms.suite
+    if not suite.baseline and not suite.baseline_from:
+        return report, Timing()
+    if not benchmark.measured(report.outcomes):
+        return report, Timing(f"No test recorded {benchmark.PROPERTY}.\nCall record_property in each benchmark.")
+    if suite.baseline:
+        outcomes, no_baseline = _compare(workdir, name, suite, report.outcomes, terms.gpus[0] if terms.gpus else "cpu")
+        return report.changed(outcomes=outcomes), Timing(no_baseline)
+    if uncompared:
+        return report, Timing(uncompared=uncompared.why, lacks_base=uncompared.whole)
+    return report, Timing()
+
+
+def _with_causes(workdir: WorkDir, report: Report) -> Report:
+    """Looks in the output for the cause of each bad exit that no test explains. Raises if that is the machine."""
+    report = report.changed(outcomes=[_with_cause(outcome) for outcome in report.outcomes])
+    is_explained = report.problems or any(outcome.outcome == "failed" for outcome in report.outcomes)
+    if not report.unexplained_exit or is_explained:
+        return report
+    error = workdir.failure(report.unexplained_exit, "test")
+    if isinstance(error, InfrastructureError):
+        raise error
+    return report.changed(problems=[str(error)])
 
 
 def _with_cause(outcome: CaseResult) -> CaseResult:
@@ -134,8 +146,8 @@ def _gpus_with_code(record: CellRecord, suite: Suite, gpus: Sequence[Gpu]) -> li
     return able
 
 
-def _perform(workdir: WorkDir, work: Work) -> _Report:
-    return _Report.model_validate(_cleaned(workdir, workdir.do(work)[0]))
+def _perform(workdir: WorkDir, work: Work) -> Report:
+    return Report.model_validate(_cleaned(workdir, workdir.do(work)[0]))
 
 
 def _work(
@@ -171,7 +183,9 @@ def _work(
         coverage_config=suite.coverage_config,
         distribution=parse_wheel_filename(wheel.name)[0],
         modules=modules,
-        waived_modules=waived_globs(cell.settings.audit.waive, "undeclared-import"),
+        optional_imports=optional_imports(wheel, suite),
+        unshipped=unshipped_modules(workdir.checkout_files, modules, selection.paths, _waived_imports(workdir)),
+        watch_extensions="*" not in _waived_extensions(record),
     )
     leased = [gpu for group in groups for gpu in group]
     work = Work(task, suite, environment, CUDA_VARIABLES, run.options.shell == "test", dependencies, wheel, gpus=leased)
@@ -182,7 +196,7 @@ def _after_first_import(workdir: WorkDir, work: Work, task: RunSuite, imported: 
     """Imports the wheel as its user would, and returns the work that is left."""
     own = tuple(module for module in task.imports if any(f"{module}.".startswith(f"{top}.") for top in task.modules))
     place = (work.environment.image, work.more_packages, own)
-    if own and not work.shell and "*" not in task.waived_modules:
+    if own and not work.shell and "*" not in _waived_imports(workdir):
         if place not in imported and import_as_user(workdir, work, task, own):
             imported.add(place)
         # Importing a framework takes seconds, and the tests will do it again.
@@ -207,42 +221,3 @@ def _compare(
     if model not in baseline.seconds:
         return (outcomes, f"{suite.baseline} has no times for {model}.\nTo accept these, commit {written.name} there.")
     return benchmark.judge(outcomes, baseline.seconds[model], times, suite.tolerance), None
-
-
-def _fault(workdir: WorkDir, report: _Report, outcomes: Sequence[CaseResult]) -> str | None:
-    """What went wrong in the tests that ran."""
-    if failed := [outcome for outcome in outcomes if outcome.outcome == "failed"]:
-        first, more = failed[0], f" (and {len(failed) - 1} more)" if len(failed) > 1 else ""
-        rank, where = f" on rank {first.rank}" if first.rank else "", f"{first.where}: " if first.where else ""
-        return f"{first.id} failed{rank}{more}\n{where}{first.message[:300]}".strip()
-    if report.problems:
-        return report.problems[0]
-    if report.unexplained_exit:
-        raise workdir.failure(report.unexplained_exit, "test")
-    accepted = waived_globs(workdir.cell.settings.audit.waive, "module-broken", "undefined-symbol")
-    for file, error in report.unloadable.items():
-        if not any(member_matches(file, glob) for glob in accepted):
-            advice = "Mend it, or waive module-broken for it in [audit]."
-            return f"{file} does not load, and the tests went on without it: {error}\n{advice}"
-    return None
-
-
-def _gap(
-    suite: Suite, selection: Selection, report: _Report, outcomes: Sequence[CaseResult], *, narrowed: bool
-) -> str | None:
-    """What was asked for, and did not run."""
-    if narrowed and not report.outcomes:
-        return None
-    if not any(outcome.outcome == "passed" for outcome in outcomes):
-        if outcomes:
-            return f"All {len(outcomes)} tests were skipped, which proves nothing.\nThe first: {outcomes[0].message}"
-        return "No test was collected.\nCheck the suite's paths and markers, or that its command writes {junit}."
-    if narrowed:
-        return None
-    if unused := [entry for entry in selection.expected_skips if entry not in report.skip_entries_used]:
-        return f"{suite.skip_list}: '{unused[0]}' matches no test.\nCorrect it, or take it out."
-    filtered = suite.command or suite.markers or suite.args
-    for path in (path for path in report.empty_paths if path != "." and not filtered):
-        if not any(file.startswith(path) for file in selection.skipped_files):
-            return f"'{path}' holds no test.\nCorrect the suite's paths."
-    return None
