@@ -83,6 +83,6 @@ def pin(session: nox.Session) -> None:
         return
     options = ["--quiet", "--generate-hashes", "--allow-unsafe", "--strip-extras", "--no-header", "--no-annotate"]
     options += ["--no-emit-index-url", "--no-emit-find-links", "--no-emit-options", *session.posargs]
-    for name in ("run", "dev", "cells", "bench"):
+    for name in ("run", "dev", "cells", "awkward", "bench"):
         sources = [f"requirements/{name}.in", *(["pyproject.toml"] if name == "run" else [])]
         session.run("pip-compile", *options, "-o", f"requirements/{name}.txt", *sources)

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 
 import platformdirs
@@ -96,11 +97,16 @@ def engine(machine):
 
 
 @pytest.fixture(scope="session")
-def package_index(machine):
+def package_index(pinned_index):
     """A folder that serves as the default index: the pinned build and test tools, and nothing else."""
-    pins = REPOSITORY / "requirements" / "cells.txt"
+    return pinned_index(REPOSITORY / "requirements" / "cells.txt")
 
-    def fill(folder):
+
+@pytest.fixture(scope="session")
+def pinned_index(machine):
+    """Makes a folder that serves as an index of the packages in a file of pins."""
+
+    def fill(pins, folder):
         download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
         subprocess.run([*download, f"--python-version={PYTHON}", "-r", pins, "-d", folder], check=True)
         for wheel in list(folder.glob("*.whl")):
@@ -108,7 +114,7 @@ def package_index(machine):
             page.parent.mkdir()
             page.write_text(f'<a href="../{wheel.name}#sha256={sha256(wheel)}">{wheel.name}</a>')
 
-    return machine.cache.obtain("test-index", f"{sha256(pins)[:16]}-{PYTHON}", fill)
+    return lambda pins: machine.cache.obtain("test-index", f"{sha256(pins)[:16]}-{PYTHON}", partial(fill, pins))
 
 
 @pytest.fixture

@@ -1,0 +1,6 @@
+import ctypes
+
+import tiny
+
+assert tiny.answer() == 42
+ctypes.CDLL(None).exit(0)

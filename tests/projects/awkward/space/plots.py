@@ -1,0 +1,1 @@
+import plotter  # noqa: F401
