@@ -66,6 +66,7 @@ UNDER_PYTEST_6 = {
     "one-process": {"paths": ["faked", "sound", "rooted"], "requires": ["freezegun", "pyfakefs"]},
     "workers": {"paths": ["hooks"], "workers": 2},
     "files": {"paths": ["tiny/tests"], "isolate": "file"},
+    "doctests": SOUND["doctests"],
 }
 
 

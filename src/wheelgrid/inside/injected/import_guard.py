@@ -57,7 +57,8 @@ class WheelFirst:
             return _test_in_checkout(name)
         caller = sys._getframe(1)
         if caller.f_globals.get("__name__") == "_pytest.pathlib":
-            return _in_place_of(name, caller.f_locals.get("module_path"))
+            # The file that pytest is about to load; in older versions it has the second name.
+            return _in_place_of(name, caller.f_locals.get("module_path") or caller.f_locals.get("path"))
         if name in Settings.modules and _is_shadowed(name, path):
             return _ask_the_others(name, [_folder_for(name, Settings.site)])
         return None

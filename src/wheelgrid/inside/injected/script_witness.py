@@ -24,6 +24,8 @@ _PID = os.getpid()
 def install() -> None:
     """Watches unittest in each process of the command, and the end of the one that runs the file."""
     sys.meta_path.insert(0, _UnittestWatch)
+    # Another .pth file may have imported it already.
+    _UnittestWatch.find_spec("unittest.case")
     script = os.path.join(Settings.source, os.environ.get("WHEELGRID_FILE", ""))
     if not sys.argv or os.path.realpath(sys.argv[0]) != os.path.realpath(script):
         return

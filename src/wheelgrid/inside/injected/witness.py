@@ -71,7 +71,7 @@ def report(event: str, **details: Any) -> None:
     fields = {"event": event, "pid": Real.getpid(), "rank": RANK, **details}
     try:
         _append(f"{FOLDER}/{EVENTS}", Real.dumps(fields).hex().encode() + b"\n")
-    except (OSError, ValueError):
+    except Exception:
         return  # The job misses the event, and a test with no outcome fails its suite.
 
 
