@@ -332,6 +332,7 @@ def test_a_submodule_that_only_rocm_uses_is_optional(empty, path, files, optiona
         ({"setup.py": "os.getenv('NVCC_ARCH', 'sm_61')"}, {"NVCC_ARCH": "sm_80"}),
         ({"setup.py": "flag = '-arch=sm_%s' % os.environ['OPS_CC']"}, {"OPS_CC": "80"}),
         ({"CMakeLists.txt": NATIVE_BY_DEFAULT}, {"CMAKE_ARGS": "-DCMAKE_CUDA_ARCHITECTURES=80;90"}),
+        ({"setup.py": "os.getenv('CUDA_ROOT', '/usr/local/cuda')"}, {"CUDA_ROOT": "$CUDA_HOME"}),
         ({"setup.py": "os.getenv('TARGET_ARCH', 'x86_64'); os.getenv('ROCM_ARCH', 'gfx90a')"}, {}),
         ({"setup.py": "os.getenv('TORCH_CUDA_ARCH_LIST'); os.getenv('MY_CUDA_ARCHS')"}, {}),
     ],
@@ -368,6 +369,7 @@ def test_an_architecture_that_no_toolkit_compiles_is_not_written(empty, named, c
 def test_a_build_that_links_the_toolkits_libraries_is_for_users_who_have_them(empty, library, waived):
     init(empty.write(KERNEL | {"setup.py": f"Extension(libraries=['{library}'])"}))
     assert [waiver.code for waiver in settings(empty).audit.waive] == waived
+    assert settings(empty).build.env == ({"LIBRARY_PATH": "$CUDA_HOME/lib64"} if waived else {})
 
 
 @pytest.mark.parametrize(

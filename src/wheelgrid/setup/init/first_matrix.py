@@ -180,6 +180,8 @@ def _build_table(survey: Survey, choice: Choice, gpus: Sequence[Gpu]) -> list[st
         brought = choice.framework in ("torch", "paddlepaddle-gpu")
         if survey.finds_torch_with_cmake or (survey.links_cuda_libraries and not brought):
             lines.append(_key("cuda-libraries", True))
+        if _needs_toolkit_to_import(survey, choice):
+            lines.append('env.LIBRARY_PATH = "$CUDA_HOME/lib64"  # for a link that names no folder, or another host\'s')
         if choice.framework == "paddlepaddle":
             lines.append('env.NVCC_PREPEND_FLAGS = "-Xcompiler=-O2"  # drops unused code that only GPU Paddle resolves')
     least, who = least_cxx_standard(choice)
@@ -203,8 +205,8 @@ def _about_archs(survey: Survey) -> str:
 
 
 def _build_variables(survey: Survey, archs: Sequence[str]) -> list[str]:
-    """Returns the keys that turn the kernels on, and that give the build its architectures."""
-    settings = list(survey.switches)
+    """Returns the keys that turn the kernels on, and that give the build its toolkit and architectures."""
+    settings = [*survey.switches, *(Switch("env", name, "$CUDA_HOME") for name in survey.toolkit_variables)]
     if variable := survey.arch_variable:
         settings.append(Switch(variable.place, variable.name, variable.value_for(archs)))
     lines = [_key(f"env.{setting.name}", setting.value) for setting in settings if setting.place == "env"]

@@ -22,6 +22,7 @@ from wheelgrid.setup.init.submodules import needed_submodules
 from wheelgrid.setup.init.suites import GuessedSuite, find_tests, guess_suites, imports_of_tests
 from wheelgrid.setup.init.switches import Switch, kernel_switches
 from wheelgrid.setup.init.tree import NATIVE_SUFFIXES, Tree
+from wheelgrid.setup.init.variables import toolkit_variables
 
 _LINKS_LIBRARY = re.compile(
     r"""(?i)(["']|-l|CUDA::|\{CUDA_)(cublas(lt)?|cusparse|cusolver|cudnn|cufft|curand|nvrtc)(\b|_LIB)"""
@@ -62,6 +63,7 @@ class Survey:
     # What the kernels call that CPU Paddle lacks, or CUDA 13 does.
     gpu_paddle_call: str | None
     cuda_12_call: str | None
+    toolkit_variables: tuple[str, ...]
     arch_variable: ArchVariable | None
     # The architectures that the build names itself, with no way to choose others.
     fixed_gpu_archs: tuple[str, ...]
@@ -154,6 +156,7 @@ def survey_project(checkout: Path, given_package: str | None) -> Survey:
         switches=switches,
         gpu_paddle_call=_gpu_paddle_call(script, native),
         cuda_12_call=old_call[0] if old_call else None,
+        toolkit_variables=toolkit_variables(recipe.script),
         arch_variable=own_variable,
         fixed_gpu_archs=() if own_variable else fixed_gpu_archs(recipe),
         cxx_standard=min(map(int, _STANDARD.findall(recipe.text)), default=None),

@@ -35,6 +35,15 @@ def variables_read_by(script: ast.Module) -> dict[str, Variable]:
     return found
 
 
+def toolkit_variables(script: ast.Module) -> tuple[str, ...]:
+    """Returns the script's own variables for the toolkit's folder, which it otherwise expects in /usr/local."""
+    variables = variables_read_by(script)
+    usual = (
+        name for name, found in variables.items() if re.fullmatch(r"/usr/local/cuda[-0-9.]*/?", found.default or "")
+    )
+    return tuple(name for name in usual if name not in ("CUDA_HOME", "CUDA_PATH"))
+
+
 def _note_use(node: ast.AST, found: dict[str, Variable], aliases: dict[str, str]) -> None:
     match node:
         case ast.Compare(left, _, others):
