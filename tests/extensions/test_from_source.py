@@ -3,6 +3,7 @@
 import shutil
 import tarfile
 
+import pytest
 from support.project import CELL, PROJECTS, git
 from support.wheels import make_wheel, sha256
 
@@ -83,3 +84,15 @@ def test_an_sdist_and_a_git_commit_are_built_once_and_replayed_after_the_branch_
     assert again.record()["status"] == "passed"
     assert f"Building plain from git+{upstream.root.as_uri()}@{commit}#subdirectory=python" in again.log("build")
     assert project.wheelgrid("run", code=1).cause().startswith("The dependency plain cannot be built:")
+
+
+@pytest.mark.shared_wheel
+def test_a_zip_sdist_can_run_its_own_script(project, tmp_path):
+    files = pure("zipped", "1") | {"configure": f"#!/bin/sh\n# {tmp_path}\n"}
+    files["setup.py"] = f"import subprocess\nsubprocess.run('./configure', check=True)\n{files['setup.py']}"
+    make_sdist(tmp_path / "more", "zipped", "1", files).unlink()
+    (tmp_path / "sources/zipped-1/configure").chmod(0o755)
+    shutil.make_archive(tmp_path / "more/zipped-1", "zip", tmp_path / "sources", "zipped-1")
+    package = {"indexes": tmp_path / "more", "build-from-source": ["zipped"]}
+    result = project.configure(package=package, test={"requires": ["zipped"]}).wheelgrid("build")
+    assert list(result.folder.glob("cells/*/dependencies/*/zipped-1-*.whl"))

@@ -136,7 +136,7 @@ def _read_folder(path: Path) -> list[Link | None]:
     wheels = sorted(path.glob("*.whl"))
     if page.is_file() and not wheels:
         return _parse(page.read_bytes(), page.as_uri(), "")
-    files = [*wheels, *sorted(path.glob("*.tar.gz"))]
+    files = [*wheels, *sorted(path.glob("*.tar.gz")), *sorted(path.glob("*.zip"))]
     return [link_to(file.as_uri(), uploaded=datetime.fromtimestamp(file.stat().st_mtime, UTC)) for file in files]
 
 

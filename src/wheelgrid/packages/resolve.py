@@ -228,7 +228,7 @@ def _interpreter(target: Target, scratch: Path) -> Path:
 def _is_flat(url: str) -> bool:
     """Whether it is a list of wheels, which uv takes by another option than an index."""
     return url.endswith(".html") or bool(
-        (path := local_path(url)) and any([*path.glob("*.whl"), *path.glob("*.tar.gz")])
+        (path := local_path(url)) and any([*path.glob("*.whl"), *path.glob("*.tar.gz"), *path.glob("*.zip")])
     )
 
 
