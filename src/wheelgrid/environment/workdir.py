@@ -51,6 +51,7 @@ def site_for(run: Run, cell: Cell, stage: Stage, environment: Environment) -> Si
         run.lock.recipes.get(environment.image or ""),
         stage.python or (None if stage.image and stage is not build else build.python),
         names_image=bool(stage.image or build.image),
+        takes_any_host_cuda=run.options.rules < 3,
     )
 
 

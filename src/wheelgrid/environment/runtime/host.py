@@ -175,7 +175,7 @@ class HostRuntime:
         own = self.own_cuda(cuda)
         if not own or site.cell.settings.build.cuda_libraries:
             return self._pinned(site, "cuda", wanted)
-        if not own.missing_headers or cuda in self._without_pinned_cuda:
+        if not own.missing_headers or site.takes_any_host_cuda or cuda in self._without_pinned_cuda:
             return own.home
         try:
             return self._pinned(site, "cuda", wanted)

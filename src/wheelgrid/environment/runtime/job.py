@@ -34,6 +34,8 @@ class Site:
     # As the matrix has it.
     python: str | None
     names_image: bool
+    # Up to compile rules 2 the host's toolkit was used whatever headers it lacked, and a replay needs the same one.
+    takes_any_host_cuda: bool = False
 
 
 @dataclass(frozen=True)
