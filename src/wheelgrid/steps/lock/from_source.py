@@ -10,7 +10,6 @@ from packaging.utils import canonicalize_name
 from wheelgrid.base.errors import CellError, ConfigError
 from wheelgrid.base.files import sha256_of_value
 from wheelgrid.machine.host import Machine
-from wheelgrid.model.compiles import COMPILE_RULES
 from wheelgrid.model.config.settings import CellSettings
 from wheelgrid.model.records import Origin, Pin, SourceBuild
 from wheelgrid.model.wheelfile import Metadata
@@ -39,7 +38,7 @@ class Setting:
         settings = self.settings.for_dependency(".")
         return sha256_of_value(
             [
-                [settings.cuda, settings.python, settings.arch, self.image, self.runtime, COMPILE_RULES],
+                [settings.cuda, settings.python, settings.arch, self.image, self.runtime],
                 settings.build.model_dump(mode="json", exclude_defaults=True, exclude={"timeout"}),
                 self.framework and (self.framework.sha256 or self.framework.url),
             ]
