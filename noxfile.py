@@ -46,6 +46,13 @@ def torch(session: nox.Session) -> None:
 
 
 @nox.session(default=False, reuse_venv=True)
+def bindings(session: nox.Session) -> None:
+    """Machine code with and without Python's bindings, against the newest Paddle and PyTorch, in Docker."""
+    install(session, "run", "dev")
+    session.run("pytest", "-s", "tests/extensions/real_bindings.py", *session.posargs, env={"CI": "true"})
+
+
+@nox.session(default=False, reuse_venv=True)
 def release(session: nox.Session) -> None:
     """A PyTorch extension from a tag's push to `pip install`: two torch versions, two Pythons, two publishers."""
     install(session, "run", "dev")
