@@ -13,7 +13,10 @@ def host_functions(path):
     listing = subprocess.check_output(["objdump", "-d", "--no-show-raw-insn", "--no-addresses", path], text=True)
     functions = {}
     for name, body in re.findall(r"(?m)^<(.*)>:\n((?:\t.*\n)*)", listing):
-        # Where a target lies depends on the lengths of names and paths.
+        if name.endswith("@plt") or name.startswith(".plt") or "@plt-" in name:
+            continue
+        # Padding, and where a target lies, depend on the lengths of names and paths.
+        body = re.sub(r"(?m)^\t((cs |data16 )*nop|xchg +%ax,%ax).*", "", body)
         body = re.sub(r"-?0x[0-9a-f]+\(%rip\)|<.*>|#.*", "", body)
         functions.setdefault(name, []).extend(body.split())
     return functions

@@ -147,9 +147,9 @@ class Project:
         added += ["--runtime", self.runtime] if self.runtime and "--runtime" not in arguments else []
         return [*map(str, arguments), *added], folder
 
-    def start(self, *arguments, folder="new", env=None, **options):
+    def start(self, *arguments, folder="new", env=None, before=(), **options):
         arguments, folder = self._complete(arguments, folder)
-        command = [sys.executable, "-m", "wheelgrid", *arguments]
+        command = [*before, sys.executable, "-m", "wheelgrid", *arguments]
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         process = subprocess.Popen(command, cwd=self.root, env=self.environment(env), text=True, **pipes | options)
         process.folder = folder

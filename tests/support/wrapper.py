@@ -67,13 +67,13 @@ class Wrapper:
         usual = {"python_includes": [f"{root}/source/python"], "skip_bindings": True, **pool}
         return settings._replace(**usual | changed)
 
-    def start(self, command, env=None, cwd=".", popen=(), **changed):
+    def start(self, command, env=None, cwd=".", popen=(), before=(), **changed):
         with tempfile.NamedTemporaryFile("w", dir=self.root, delete=False) as file:
             json.dump(self.settings(**changed)._asdict(), file)
         program, *arguments = _words(command)
         words = [*wrapper_command(Path(wheelgrid.__file__).parent), file.name, shutil.which(program) or program]
         env = {**os.environ, **(env or {})}
-        return subprocess.Popen([*words, *arguments], cwd=self.source / cwd, env=env, **dict(popen))
+        return subprocess.Popen([*before, *words, *arguments], cwd=self.source / cwd, env=env, **dict(popen))
 
 
 def _words(command):

@@ -160,3 +160,18 @@ def test_damaged_records_and_missing_commits_are_named(project, index, tmp_path)
     for message, text in damages.items():
         path.write_text(text)
         assert message in project.wheelgrid("repro", path, code=2).err
+
+
+def test_other_bytes_are_explained_where_they_may_come_from_a_fixed_fault_or_were_not_promised(project):
+    path = project.wheelgrid("build").record_file()
+
+    def said(wrap=True, **wheel):
+        record = json.loads(path.read_text())
+        record["wheel"] |= {"sha256": "0" * 64, "cached_objects": 1, **wheel}
+        record["settings"]["build"]["wrap-compilers"] = wrap
+        path.write_text(json.dumps(record))
+        return project.wheelgrid("repro", path).out.partition("bytes differ from the record.")[2]
+
+    assert "That fault is fixed" in said(compile_rules=2)
+    assert said(compile_rules=3).strip().startswith("To see which members differ")
+    assert "equal bytes are not promised" in said(wrap=False)

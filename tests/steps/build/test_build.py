@@ -107,6 +107,14 @@ def test_builds_and_tests_get_an_allow_list_of_variables_and_never_a_key(request
     assert "\nMAX_JOBS=1\n" in result.log("build")
 
 
+def test_the_matrixs_variables_can_name_others_and_lead_to_the_wrapped_toolkit(cuda_project):
+    env = {"CUDAHOME": "$CUDA_HOME", "NVCC": "${CUDAHOME}/bin/nvcc", "RUNPATH": "$ORIGIN/lib"}
+    cuda_project.runner["env"] = {"PRICE": "5$HOME"}
+    check = '[ "$NVCC" = "$(command -v nvcc)" ]; ls $CUDAHOME/include/cuda.h; echo "kept: $RUNPATH $PRICE"'
+    result = cuda_project.configure(build={"env": env, "before": [check]}).wheelgrid("build")
+    assert "kept: $ORIGIN/lib 5$HOME" in result.log("build")
+
+
 def test_the_asked_for_architectures_reach_an_nvcc_that_was_given_none(cuda_project, cuda_home, tmp_path):
     result = cuda_project.configure(build={"gpu-archs": ["8.0", "9.0a", "9.0+PTX"]}).wheelgrid("run")
     with zipfile.ZipFile(result.wheel()) as wheel:

@@ -196,11 +196,10 @@ def contents(place, names, toolkit):
     return found
 
 
-@pytest.mark.parametrize("number", range(COMMANDS))
-def test_a_random_command_does_as_it_does_plainly(tmp_path, cuda_home, number):
-    toolkit, objects = cuda_home("cu130"), tmp_path / "objects"
+def compare(case, tmp_path, toolkit):
+    """Returns what the last call through the wrapper showed, and what the wrapper said of its files."""
+    objects = tmp_path / "objects"
     objects.mkdir()
-    case = random_case(random.Random(f"{SEED} {number}"), toolkit / "bin/nvcc")
     print(case, shlex.join(case.words))
     # In Docker the work folder's path is always the same.
     folders = ["first", "again"] if case.on_host else ["fixed", "fixed"]
@@ -217,3 +216,33 @@ def test_a_random_command_does_as_it_does_plainly(tmp_path, cuda_home, number):
         assert seen["fails"] or not re.search("wheelgrid met|failed once|look whole", str(reasons))
     if not case.edit:
         assert all(entry.cached or entry.as_written for entry in entries)
+    return seen, entries
+
+
+@pytest.mark.parametrize("number", range(COMMANDS))
+def test_a_random_command_does_as_it_does_plainly(tmp_path, cuda_home, number):
+    toolkit = cuda_home("cu130")
+    compare(random_case(random.Random(f"{SEED} {number}"), toolkit / "bin/nvcc"), tmp_path, toolkit)
+
+
+@pytest.mark.parametrize(
+    ("command", "variable", "reason"),
+    [
+        ("-c -Xcompiler @more.txt,-fPIC", "", "-Xcompiler @more.txt is not cached"),
+        ("-c --options-file more.txt", "--threads 2", None),
+        ("--optix-ir", "", "the command makes something other than an object"),
+        ("-dc -dlto", "", "-dlto is not cached"),
+        ("-c --keep --keep-dir kept", "", "--keep is not cached"),
+        ("-c", r"-DMORE=(1\,9)", "the quoting in NVCC_APPEND_FLAGS is not cached"),
+        ("-c -MD -MF ROOT/env/site-packages/a.d", "", None),
+    ],
+)
+def test_an_awkward_command_works_and_the_flag_that_keeps_it_uncached_is_named(
+    tmp_path, cuda_home, command, variable, reason
+):
+    toolkit = cuda_home("cu130")
+    words = f"{toolkit}/bin/nvcc {command} src/a.cu -IROOT/source/link/../inc -IROOT/env/site-packages/include".split()
+    case = Case(words, True, {"more.txt": "-DMORE=201"}, GENCODE, {"NVCC_APPEND_FLAGS": variable})
+    seen, (entry,) = compare(case, tmp_path, toolkit)
+    assert not seen["fails"]
+    assert (entry.missed_because if entry.as_written else None) == reason

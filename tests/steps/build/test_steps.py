@@ -4,6 +4,7 @@ import os
 import random
 
 import pytest
+from support.machine_code import machine_code
 
 from wheelgrid.inside.build.toolchain import write_wrapper
 
@@ -44,7 +45,15 @@ def nvcc(wrapper, cuda_home):
         command = f"{cuda_home(cuda)}/bin/nvcc --objdir-as-tempdir -frandom-seed=1 {flags} -c k.cu -o {output}"
         entry = wrapper(command)
         cached = (wrapper.source / output).read_bytes()
-        if whole:
+        if whole and {"-lineinfo", "-G"} & {*flags.split()}:
+            # nvcc alone notes the source's time.
+            code = machine_code(wrapper.source / output, cuda_home(cuda))
+            os.utime(wrapper.source / "k.cu", (5, 5))
+            wrapper.cold(command)
+            assert cached == (wrapper.source / output).read_bytes(), (flags, output, parts)
+            wrapper.plain(command)
+            assert code == machine_code(wrapper.source / output, cuda_home(cuda)), (flags, output, parts)
+        elif whole:
             wrapper.plain(command)
             assert cached == (wrapper.source / output).read_bytes(), (flags, output, parts)
         return entry
@@ -67,6 +76,13 @@ def test_only_what_is_new_is_compiled(nvcc, wrapper):
     assert (device_steps(edited), edited.missed_because) == (["cicc compute_90", "ptxas sm_90"], "changed: k.cu")
     assert device_steps(nvcc(gencode(80, 90), newer=3)) == []
     assert device_steps(nvcc(gencode(90), newer=3, host=2)) == ["cicc compute_90"]
+
+
+@pytest.mark.parametrize("cuda", ["cu129", "cu130"])
+def test_one_architecture_and_two_share_their_steps_though_nvcc_names_its_files_otherwise(nvcc, cuda):
+    nvcc(gencode(80), "k.o", cuda=cuda)
+    assert device_steps(nvcc(gencode(80, 90), "k.o", cuda=cuda, whole=True)) == ["cicc compute_90", "ptxas sm_90"]
+    assert device_steps(nvcc(gencode(90), "k.o", cuda=cuda, whole=True)) == []
 
 
 def test_random_edits_give_the_object_of_nvcc_run_whole(nvcc):

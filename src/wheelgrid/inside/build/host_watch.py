@@ -43,7 +43,6 @@ class HostWatch:
         free = disk.f_bavail if os.geteuid() else disk.f_bfree
         if disk.f_blocks and free * disk.f_frsize < _FULL_BYTES:
             raise ProblemError(
-                "The disk filled during the build: No space left on device.\n"
-                "Free some space; `wheelgrid gc` trims the cache.",
+                "The disk is full.\nFree some space; `wheelgrid gc` trims the cache.",
                 infrastructure=True,
             )

@@ -77,6 +77,15 @@ def for_equal_bytes(command: Command, settings: WrapperSettings) -> list[str]:
     return added
 
 
+def remove_leftovers(command: Command) -> None:
+    """Removes the temporary files of link-time optimization, which nvcc forgets when they lie beside the output."""
+    if any("lto" in word for word in command.arguments):
+        output = Path(command.output)
+        for path in output.parent.iterdir():
+            if path.name.startswith(f"{output.name}.") and path.suffix == ".ltoir":
+                path.unlink()
+
+
 def has_plain_output(command: Command) -> bool:
     """Whether the command writes an ordinary file, beside which others can be made."""
     output = Path(command.output)

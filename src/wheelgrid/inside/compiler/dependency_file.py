@@ -24,7 +24,8 @@ def write_dependency_file(command: Command, files: Sequence[str]) -> None:
         return
     path = [_default_path(command), *command.values(Role.DEPENDENCY_FILE)][-1]
     named = [option for option in command.options if option.role is Role.DEPENDENCY_TARGET]
-    targets = [_escaped(option.value) if option.name == "-MQ" else option.value for option in named]
+    targets = [option.value for option in named if option.name != "-MQ"]
+    targets += [_escaped(option.value) for option in named if option.name == "-MQ"]
     names = [_escaped(name) for name in files]
     rule = " \\\n ".join([f"{' '.join(targets) or _escaped(command.output)}:", *names]) + "\n"
     if any(option.name in _PHONY for option in command.options):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from . import additions
 from .command import Command, StandAside
-from .files import COMPILES, LINKED, Compile, WrapperSettings
+from .files import COMPILES, FIXED_NAMES, LINKED, Compile, WrapperSettings
 from .flags import Role
 
 
@@ -48,7 +48,10 @@ def _run(real: str, arguments: Sequence[str], settings: WrapperSettings) -> int:
 
         return for_sharing(Command(real, [*full.options, *Command.read(real, [*gencode, *further]).options]), settings)
 
-    return _carry_out(full, shared, as_written, settings)
+    exit_code = _carry_out(full, shared, as_written, settings)
+    if FIXED_NAMES in further:
+        additions.remove_leftovers(full)
+    return exit_code
 
 
 def _replay(real: str, arguments: Sequence[str], settings: WrapperSettings) -> int:
@@ -77,7 +80,7 @@ def _carry_out(
     else:
         # make's job server reaches the linker through open files.
         exit_code = subprocess.call(as_written(), close_fds=False)
-    if not exit_code and not command.has(Role.COMPILE, Role.NO_CODE, Role.ONE_ARCHITECTURE):
+    if not exit_code and not command.has(Role.COMPILE):
         _keep_binary(command, Path(settings.root, LINKED))
     if exit_code == -9:
         print(f"{Path(command.real).name}: Killed while compiling {' '.join(names) or 'a library'}", file=sys.stderr)

@@ -62,7 +62,8 @@ class Manifest:
         report = _search_report(steps)
         listed = _SEARCH_LIST.search(report)
         self._folders = [os.path.dirname(steps.source), *re.findall("\n (.*)", listed[1] if listed else "")]
-        self._command = "\n".join([report, *(step.command for step in (*steps.preprocessors, *steps.compilers))])
+        commands = [step.command for step in (*steps.preprocessors, *steps.compilers)]
+        self._command = settings.show("\n".join([report, *commands]))
         self._listing = _Listing(self._folders, self._root)
         self._usable = bool(listed) and self._listing.is_whole
         folder = os.path.relpath(".", self._root)

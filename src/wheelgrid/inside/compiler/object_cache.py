@@ -9,6 +9,8 @@ import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import reduce
+from operator import or_
 from pathlib import Path
 from typing import NamedTuple
 
@@ -125,7 +127,7 @@ class Compilation:
         if any(text.asks_for_path for text in source.texts):
             texts = [texts, self._settings.padded_alias]
         inputs = {"the compiler": self._tools, "flags": digest(flags[0]), **files, "a macro or header": digest(texts)}
-        return [digest([sorted(inputs.values()), detail, flags[detail]]) for detail in DETAILS], inputs
+        return [digest([sorted(inputs.values()), detail, text]) for detail, text in zip(DETAILS, flags)], inputs
 
     def _restore(self, keys: Sequence[str]) -> _Made | None:
         if not (found := next(filter(None, map(self._store.get, keys)), None)):
@@ -150,7 +152,8 @@ class Compilation:
             self._entry = self._entry._replace(missed_because=self._what_differs(inputs))
             steps = " ".join(step.key for step in done).encode()
             entry = {"object": Path(self._command.output).read_bytes(), "output": output, "steps": steps}
-            self._store.put(keys[max(step.detail for step in done)], entry)
+            detail = reduce(or_, (step.detail for step in done))
+            self._store.put(keys[DETAILS.index(detail)], entry)
         return _Made(output, keys)
 
     def _what_differs(self, inputs: Mapping[str, str]) -> str:

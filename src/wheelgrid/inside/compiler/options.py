@@ -93,7 +93,7 @@ def _is_gcc_setting(word: str) -> bool:
 
 
 def _nvcc_option(word: str, rest: Iterator[str]) -> Option:
-    if not word.startswith(("-", "@")):
+    if word == "-" or not word.startswith(("-", "@")):
         return Option(Role.INPUT, [word], "", word)
     if word in flags.NVCC_SWITCHES:
         return Option(flags.NVCC_SWITCHES[word], [word], word)

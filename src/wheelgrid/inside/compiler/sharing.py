@@ -30,8 +30,9 @@ def _path_maps(settings: WrapperSettings) -> list[str]:
     """On the host each cell has another work folder, which must not reach the object."""
     if not settings.on_host:
         return []
+    # Not -ffile-prefix-map, which gcc 12 prefers to any -fmacro-prefix-map, the build's own too.
     return [
-        *(f"-ffile-prefix-map={folder}={alias}" for folder, alias in settings.aliases),
+        *(f"-f{kind}-prefix-map={folder}={alias}" for kind in ("debug", "macro") for folder, alias in settings.aliases),
         f"-fmacro-prefix-map={settings.root}={settings.padded_alias}",
         f"-fmacro-prefix-map={settings.root}/site/={HOST_ALIAS}/site/",
     ]

@@ -18,9 +18,10 @@ from .slots import Slots
 from .steps import Step, Steps
 from .store import Store, digest
 
-# How much of its files' paths a step wrote into them, and so must be part of its key. Each Python has another folder,
-# in which ninja also works, and another list of architectures gives other names.
-NO_NAMES, NAMES, PATHS, WORKING_FOLDER = DETAILS = range(4)
+# What a step wrote of its files' paths into them, and so must be part of its key; as bits. Each Python has another
+# folder, in which ninja also works, and another list of architectures gives other names.
+NAMES, FOLDER, WORKING_FOLDER = 1, 2, 4
+DETAILS = (0, NAMES, FOLDER, NAMES | FOLDER, NAMES | FOLDER | WORKING_FOLDER)
 _NEVER_READ = (".cudafe1.gpu", ".cudafe1.c")
 _OWN_NAME = b' "<this file>"\n'
 
@@ -35,9 +36,12 @@ class Done(NamedTuple):
 
 def spelled(command: str, files: Sequence[str], detail: int, settings: WrapperSettings) -> str:
     """The command as a key holds it, with only so much of these files' paths."""
-    names = {name: [f"<{number}>", Path(name).name, name, name][detail] for number, name in enumerate(files)}
+    names = {}
+    for number, path in enumerate(files):
+        folder, _, name = path.rpartition("/")
+        names[path] = f"{folder if detail & FOLDER else ''}/{name if detail & NAMES else number}"
     either = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-    if detail == WORKING_FOLDER:
+    if detail & WORKING_FOLDER:
         command += f"\n{Path.cwd()}"
     command = re.sub(rf"""(?<=[\s"'=])({either})(?=[\s"']|$)""", lambda m: names[m[1]], command)
     # The preprocessed text shows where its length matters.
@@ -76,10 +80,12 @@ class StepRunner:
 
     def _cached(self, step: Step) -> Done:
         inputs = [digest(self._for_cache(name, Path(name).read_bytes())) for name in step.reads]
-        commands = [spelled(step.command, [*step.reads, *step.writes], detail, self._settings) for detail in DETAILS]
-        keys = [digest([self._tools, inputs, detail, commands[detail]]) for detail in DETAILS]
+        keys = {}
+        for detail in DETAILS:
+            command = spelled(step.command, [*step.reads, *step.writes], detail, self._settings)
+            keys[detail] = digest([self._tools, inputs, detail, command])
         with self._store.making(keys[0]):
-            for detail, key in enumerate(keys):
+            for detail, key in keys.items():
                 if entry := self._store.get(key):
                     for number, name in enumerate(_kept(step)):
                         _write(name, self._from_cache(name, entry[str(number)]))
@@ -106,13 +112,18 @@ class StepRunner:
             ran = self._slots.run(step.name, step.command, env, [file.fileno() for file in memory.values()])
             if ran.exit_code:
                 raise StandAside(FAILED)
-            files = {name: Path(name).read_bytes() for name in _kept(step)}
-        for name in files:
-            # Line markers name the temporary files.
-            if name.endswith((".c", ".cpp")):
-                files[name] = self._settings.hide(files[name])
-            _write(name, files[name])
+            files = {name: self._steady(name, Path(name).read_bytes()) for name in _kept(step)}
+        for name, content in files.items():
+            _write(name, content)
         return ran.output, files
+
+    def _steady(self, name: str, content: bytes) -> bytes:
+        """Returns a device tool's file without what would differ in the next build."""
+        if name.endswith(".ptx"):
+            # ptxas puts each source's time and size into the line table, unless they are given.
+            return re.sub(rb'(?m)^\s*\.file\s+[0-9]+ ".*"$', rb"\g<0>, 1, 0", content)
+        # Line markers name the temporary files.
+        return self._settings.hide(content) if name.endswith((".c", ".cpp")) else content
 
     def _run_host_compiler(self, step: Step) -> tuple[bytes, dict[str, bytes]]:
         ran = self._slots.run(step.name, step.command, self._steps.env)
@@ -131,14 +142,16 @@ class StepRunner:
         compressed = re.search(r"-gz\b|--compress-debug", step.command)
         encoded = re.search(r"[-_][fd]?lto\b", step.command) or re.search(rb"\.section\s+\.debug_info", content)
         if self._steps.in_build_folder and (holds(Path.cwd()) or compressed or encoded):
-            return WORKING_FOLDER
-        folder = Path(step.writes[0]).parent
+            return NAMES | FOLDER | WORKING_FOLDER
+        if compressed:
+            return NAMES | FOLDER
+        detail, folder = 0, Path(step.writes[0]).parent
         # With no folder in the command there is no telling.
-        if compressed or folder == Path() or holds(folder):
-            return PATHS
+        if folder == Path() or holds(folder):
+            detail |= FOLDER
         if any(os.fsencode(Path(name).name) in content for name in (*step.reads, *step.writes)):
-            return NAMES
-        return NO_NAMES
+            detail |= NAMES
+        return detail
 
     def _for_cache(self, name: str, content: bytes) -> bytes:
         """cicc's stub names itself in a line marker, which is no reason to run cicc again."""
