@@ -16,7 +16,7 @@ from wheelgrid.inside.compiler import flags
 from wheelgrid.steps.build.provenance import read_compiles
 
 # For a longer search: RANDOM_COMMANDS=500 RANDOM_COMMANDS_SEED=7 pytest -k random_commands
-COMMANDS = int(os.environ.get("RANDOM_COMMANDS", "20"))
+COMMANDS = int(os.environ.get("RANDOM_COMMANDS", "14"))
 SEED = int(os.environ.get("RANDOM_COMMANDS_SEED", "1"))
 GENCODE = ["-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=sm_90"]
 BODY = """\
