@@ -19,6 +19,7 @@ from .command import Command, StandAside
 from .dependency_file import write_dependency_file
 from .files import Compile, WrapperSettings
 from .manifest import Manifest
+from .outputs import write_anew
 from .preprocessed import Preprocessed, preprocess
 from .python_bindings import Parts, without_unused
 from .slots import Slots
@@ -132,9 +133,7 @@ class Compilation:
     def _restore(self, keys: Sequence[str]) -> _Made | None:
         if not (found := next(filter(None, map(self._store.get, keys)), None)):
             return None
-        output = Path(self._command.output)
-        output.unlink(missing_ok=True)
-        output.write_bytes(found["object"])
+        write_anew(self._command.output, found["object"])
         for key in found["steps"].decode().split():
             self._store.use(key)
         self._entry = self._entry._replace(cached=True)

@@ -46,6 +46,12 @@ def is_whole(name: str, content: bytes) -> bool:
     return bool(content) and not name.endswith((".cubin", ".fatbin"))
 
 
+def write_anew(name: str, content: bytes) -> None:
+    """Writes a new file, as a compiler does, so that another link to the old one keeps its bytes."""
+    Path(name).unlink(missing_ok=True)
+    Path(name).write_bytes(content)
+
+
 def _memory_file() -> BinaryIO:
     import ctypes
 

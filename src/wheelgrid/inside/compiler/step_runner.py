@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from .command import StandAside
 from .files import WrapperSettings
-from .outputs import in_memory, is_whole
+from .outputs import in_memory, is_whole, write_anew
 from .preprocessed import FAILED
 from .slots import Slots
 from .steps import Step, Steps
@@ -88,7 +88,7 @@ class StepRunner:
             for detail, key in keys.items():
                 if entry := self._store.get(key):
                     for number, name in enumerate(_kept(step)):
-                        _write(name, self._from_cache(name, entry[str(number)]))
+                        write_anew(name, self._from_cache(name, entry[str(number)]))
                     return Done(entry["output"], detail, ran=False, key=key)
             done, made = self._run(step)
             files = {str(number): content for number, content in enumerate(made.values())}
@@ -114,7 +114,7 @@ class StepRunner:
                 raise StandAside(FAILED)
             files = {name: self._steady(name, Path(name).read_bytes()) for name in _kept(step)}
         for name, content in files.items():
-            _write(name, content)
+            write_anew(name, content)
         return ran.output, files
 
     def _steady(self, name: str, content: bytes) -> bytes:
@@ -166,9 +166,3 @@ class StepRunner:
 
 def _kept(step: Step) -> list[str]:
     return [name for name in step.writes if not name.endswith(_NEVER_READ)]
-
-
-def _write(name: str, content: bytes) -> None:
-    # As a compiler does, so that another link to the old file keeps its bytes.
-    Path(name).unlink(missing_ok=True)
-    Path(name).write_bytes(content)
